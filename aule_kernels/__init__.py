@@ -1,0 +1,44 @@
+"""Fast, exact attention for diffusion models, on any GPU.
+
+Importing this package patches nothing, prints nothing and touches no GPU.
+"""
+
+from aule_kernels.api import (
+    explain,
+    flash_attention,
+    get_available_backends,
+    get_backend_info,
+    print_backend_info,
+    scaled_dot_product_attention,
+)
+from aule_kernels.errors import AuleError
+from aule_kernels.host import Host
+from aule_kernels.integrations.diffusers import AuleProcessor, disable, enable
+from aule_kernels.integrations.flash_attn import alias_flash_attn
+from aule_kernels.integrations.torch import install, uninstall
+from aule_kernels.integrations.transformers import register_transformers
+from aule_kernels.scope import configure, record
+from aule_kernels.settings import Settings
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AuleError",
+    "AuleProcessor",
+    "Host",
+    "Settings",
+    "alias_flash_attn",
+    "configure",
+    "disable",
+    "enable",
+    "explain",
+    "flash_attention",
+    "get_available_backends",
+    "get_backend_info",
+    "install",
+    "print_backend_info",
+    "record",
+    "register_transformers",
+    "scaled_dot_product_attention",
+    "uninstall",
+]

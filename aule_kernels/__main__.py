@@ -1,0 +1,5 @@
+import sys
+
+from aule_kernels.cli import main
+
+sys.exit(main())

@@ -1,0 +1,124 @@
+"""The functions that users call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aule_kernels import routing
+from aule_kernels.arguments import make_options, make_tensors
+from aule_kernels.arrays import as_array
+from aule_kernels.ops import attend
+from aule_kernels.problem import Options, describe, needs_grad
+from aule_kernels.scope import current_scope
+from aule_kernels.sdpa import sdpa
+from aule_kernels.settings import NO_LAYER
+
+Array = Tensor | NDArray[Any]
+
+
+def flash_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    causal: bool = True,
+    scale: float | None = None,
+    *,
+    mask: Array | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * query @ key.T + mask) @ value, in memory linear in the length.
+
+    Inputs are (batch, heads, length, head_dim), with any strides: torch tensors or NumPy arrays, and the
+    result is of the same kind and dtype. Key and value may have fewer heads than query. Sums are in fp32.
+
+    `causal` is True by default; diffusion models need `causal=False`. Causality, `window_size` and ALiBi
+    align top-left, as in torch. `mask` is bool (True attends) or additive, and broadcasts to
+    (batch, heads, queries, keys). A row with no keys gives zeros.
+
+    With `return_lse`, the result is (output, lse): fp32 (batch, heads, queries), natural log, and -inf for
+    a row with no keys. `deterministic` guarantees the same gradients on every run.
+    """
+    options = make_options(causal, scale, window_size, softcap, dropout_p, deterministic, return_lse)
+    out, lse = attend(make_tensors(query, key, value, mask, alibi_slopes, options), options)
+    if isinstance(query, np.ndarray):
+        return (as_array(out, query), as_array(lse, query)) if return_lse and lse is not None else as_array(out, query)
+    return (out, lse) if return_lse else out
+
+
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """`torch.nn.functional.scaled_dot_product_attention` on Aule's back ends. It takes NumPy arrays too."""
+    q, k, v, mask, *_ = make_tensors(query, key, value, attn_mask, None, Options())
+    out = sdpa(NO_LAYER, q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
+    return as_array(out, query) if isinstance(query, np.ndarray) else out
+
+
+def explain(
+    query: Array,
+    key: Array,
+    value: Array,
+    causal: bool = True,
+    scale: float | None = None,
+    *,
+    mask: Array | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> routing.Explanation:
+    """Which back end would run this `flash_attention` call, and every reason that the others would not."""
+    options = make_options(causal, scale, window_size, softcap, dropout_p, deterministic, return_lse)
+    # Without the dropout seed, whose draw would advance torch's generator.
+    tensors = make_tensors(query, key, value, mask, alibi_slopes, Options())
+    return routing.explain(describe(tensors, options, needs_grad(tensors)), current_scope().settings())
+
+
+def get_backend_info() -> dict[str, dict[str, Any]]:
+    """For each back end, best first: `available`, the `reason` if it is not, its `version` and `devices`."""
+    settings = current_scope().settings()
+    info: dict[str, dict[str, Any]] = {}
+    for name, backend in routing.BACKENDS.items():
+        # A back end that is off is not even probed: its driver may be what crashes.
+        if reason := routing.switched_off(name, settings):
+            info[name] = {"available": False, "reason": reason, "version": "", "devices": []}
+        else:
+            status = backend.status(settings)
+            info[name] = {
+                "available": status.missing is None,
+                "reason": status.missing,
+                "version": status.version,
+                "devices": list(status.devices),
+            }
+    return info
+
+
+def get_available_backends() -> list[str]:
+    """The back ends that can run here, best first."""
+    return [name for name, facts in get_backend_info().items() if facts["available"]]
+
+
+def print_backend_info() -> None:
+    for name, facts in get_backend_info().items():
+        print(
+            f"{name:7} " + (f"available, {facts['version']}" if facts["available"] else f"missing: {facts['reason']}")
+        )
+        for device in facts["devices"]:
+            print(f"{'':9} {device}")

@@ -1,0 +1,107 @@
+"""What a back end and its kernels offer the dispatcher."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aule_kernels.problem import Problem, Tensors, dtype_name
+from aule_kernels.settings import Settings
+
+
+class Upstream(NamedTuple):
+    """The forward pass's results, and the gradients that arrived for them."""
+
+    out: Tensor
+    lse: Tensor
+    out_grad: Tensor
+    lse_grad: Tensor | None
+
+
+Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it is wanted
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of query, key, value and mask
+Forward = Callable[[Tensors], Result]
+Backward = Callable[[Tensors, Upstream], Gradients]
+
+
+class Kernel(abc.ABC):
+    """One implementation of attention. The class attributes declare what it takes."""
+
+    name: str
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
+    max_head_dim: int | None = None
+    takes_extras = True  # everything in Problem.extras
+    trains = True
+    differentiates_masks = False
+    # True if the forward pass is made of torch operations that autograd follows by itself.
+    uses_autograd = False
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        """Every reason that this kernel cannot take the call."""
+        reasons = []
+        if problem.dtype not in self.dtypes:
+            reasons.append(f"{dtype_name(problem.dtype)} is not supported")
+        if self.max_head_dim and (width := max(problem.head_dim, problem.value_dim)) > self.max_head_dim:
+            reasons.append(f"head_dim {width} is above {self.max_head_dim}")
+        if not self.takes_extras:
+            reasons += [f"no support for {extra}" for extra in problem.extras]
+        if problem.needs_grad and not self.trains:
+            reasons.append("it is inference-only, and this call needs gradients")
+        elif problem.mask and problem.mask.needs_grad and not self.differentiates_masks:
+            reasons.append("the mask needs a gradient")
+        return reasons
+
+    @abc.abstractmethod
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        """Do all the planning now: the result is cached and called on the hot path.
+
+        It returns the LSE as well if the problem needs the LSE or gradients.
+        """
+
+    def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
+        raise NotImplementedError(f"{self.name} has no backward pass of its own")
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """What `aule doctor` shows. `missing` says why the back end cannot run here, and the remedy."""
+
+    missing: str | None = None
+    version: str = ""
+    devices: tuple[str, ...] = ()
+
+
+class Backend(abc.ABC):
+    name: str
+
+    @abc.abstractmethod
+    def status(self, settings: Settings) -> Status: ...
+
+    @abc.abstractmethod
+    def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
+        """The kernels to try, best first. Called only if `refusals` has none."""
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        """Reasons that hold for all of its kernels."""
+        return []
+
+    def passed_over(self, problem: Problem, settings: Settings) -> str | None:
+        """Why `auto` does not consider this back end. It may still be named."""
+        return None
+
+
+def new_output(problem: Problem) -> Tensor:
+    return torch.empty_strided(problem.out_shape, problem.out_strides, dtype=problem.dtype, device=problem.device)
+
+
+def new_lse(problem: Problem) -> Tensor:
+    return torch.empty(problem.out_shape[:3], dtype=torch.float32, device=problem.device)
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """A 4-D view without the repeats that `expand` made, so that a copy of it stays small."""
+    view = tensor[(None,) * (4 - tensor.ndim)]
+    return view[tuple(slice(None) if stride else slice(1) for stride in view.stride())]

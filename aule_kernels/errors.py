@@ -1,0 +1,35 @@
+"""The errors that Aule raises, and its log."""
+
+import logging
+import threading
+
+log = logging.getLogger("aule_kernels")
+
+_said: set[str] = set()
+_said_lock = threading.Lock()
+
+
+class AuleError(Exception):
+    """The base of every error that Aule raises."""
+
+
+class InputError(AuleError, ValueError):
+    """An argument or a setting is wrong."""
+
+
+class UnsupportedError(AuleError, RuntimeError):
+    """The call is valid, but what was asked to run it cannot."""
+
+
+def say_once(level: int, message: str) -> None:
+    with _said_lock:
+        if message in _said:
+            return
+        _said.add(message)
+    log.log(level, "Aule: %s", message)
+
+
+def summarise(error: BaseException) -> str:
+    """One line: compiler errors run to pages, and end with their cause."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[-1][:200]}" if lines else type(error).__name__

@@ -1,0 +1,53 @@
+"""The entry point for a program, such as ComfyUI, that hands its attention to Aule."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from aule_kernels.dispatch import dispatch
+from aule_kernels.ops import attend
+from aule_kernels.problem import Options, Tensors
+from aule_kernels.scope import entered
+from aule_kernels.sdpa import autocast
+from aule_kernels.settings import Settings, make_layer
+
+
+class Host:
+    """A host's settings and cancel check. `configure` overrides these settings.
+
+    Enter `running()` around the model, outside any compiled region, and call `attention` inside it.
+    A compiled graph then holds no settings, so they can change without a recompile.
+    `cancel` runs between the pieces of a long call, and whatever it raises reaches the caller.
+    """
+
+    def __init__(self, *, cancel: Callable[[], object] | None = None, **settings: object) -> None:
+        self._layer = make_layer(settings)
+        self._cancel = cancel
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Settings]:
+        with entered(hosted=self._layer, cancel=self._cancel) as scope:
+            yield scope.settings()
+
+    @staticmethod
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        mask: Tensor | None = None,
+        scale: float | None = None,
+        replaced: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        """Attention over (batch, heads, length, head_dim), never causal.
+
+        `replaced` computes this same call with the host's own attention. It takes the calls that Aule's
+        kernels do not, reported as "host". A compiled graph cannot call back, so there they go to "torch".
+        """
+        tensors = Tensors(*autocast(query, key, value, mask))
+        options = Options(scale=None if scale is None else float(scale))
+        if torch.compiler.is_compiling():
+            return attend(tensors, options)[0]
+        return dispatch(tensors, options, replaced=replaced)[0]

@@ -1,0 +1,108 @@
+"""The torch.library op that stands for a call inside a compiled graph.
+
+Eager calls skip it: its overhead is as long as a small kernel.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aule_kernels.backends.base import Result, Upstream
+from aule_kernels.dispatch import dispatch, find_route
+from aule_kernels.problem import Options, Tensors, needs_grad, strides_like
+from aule_kernels.scope import current_scope
+from aule_kernels.settings import NO_LAYER, Layer
+
+_CALL = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? slopes, Tensor? query_starts, "
+    "Tensor? key_starts, Tensor? seed, bool causal, float? scale, int window_left, int window_right, "
+    "float softcap, float dropout_p, bool deterministic, bool bottom_right, bool return_lse, str layer, bool training"
+)
+_TENSORS = len(Tensors._fields)
+
+# Library, not custom_op, whose wrappers add tens of microseconds to every call.
+_library = torch.library.Library("aule", "DEF")
+_library.define(f"attention({_CALL}) -> (Tensor, Tensor)")
+_library.define(
+    f"attention_backward(Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad, bool mask_grad, {_CALL})"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+
+
+def _unpack(arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Layer, bool]:
+    return Tensors(*arguments[:_TENSORS]), Options(*arguments[_TENSORS:-2]), arguments[-2], arguments[-1]
+
+
+def _dense_like(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor.new_empty_strided(shape, strides_like(tensor.stride(), shape))
+
+
+def _laid_out_like(result: Tensor, given: Tensor) -> Tensor:
+    """The graph was planned around the fake kernel's strides, whichever back end runs."""
+    if result.stride() == strides_like(given.stride(), result.shape):
+        return result
+    return _dense_like(given, result.shape).copy_(result)
+
+
+def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors, options, layer, training = _unpack(arguments)
+    out, lse = dispatch(tensors, options, layer, for_backward=training)
+    if lse is None or not options.return_lse:
+        lse = out.new_empty(0, dtype=torch.float32)
+    return _laid_out_like(out, tensors.query), lse
+
+
+def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    (query, _, value, *_), options, _, _ = _unpack(arguments)
+    lse = query.new_empty(query.shape[:3] if options.return_lse else 0, dtype=torch.float32)
+    return _dense_like(query, (*query.shape[:3], value.shape[3])), lse
+
+
+def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    upstream, wants_mask_grad = Upstream(*arguments[:4]), arguments[4]
+    tensors, options, layer, _ = _unpack(arguments[5:])
+    if tensors.mask is not None:
+        tensors = tensors._replace(mask=tensors.mask.detach().requires_grad_(wants_mask_grad))
+    route = find_route(tensors, options, True, layer, current_scope(), has_host=False)
+    with torch.no_grad():
+        *gradients, mask_grad = route.backward(tensors, upstream)
+    if mask_grad is None:
+        mask_grad = _attention_backward_fake(*arguments)[3].zero_()
+    return *map(_laid_out_like, gradients, tensors[:3]), mask_grad.contiguous()
+
+
+def _attention_backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
+    query, key, value, mask = arguments[5:9]
+    mask_grad = mask.new_empty(mask.shape) if arguments[4] else query.new_empty(0)
+    return *(_dense_like(tensor, tensor.shape) for tensor in (query, key, value)), mask_grad
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:_TENSORS])
+    ctx.scalars = inputs[_TENSORS:]
+
+
+def _differentiate(ctx: Any, out_grad: Tensor, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    wants_mask_grad = ctx.needs_input_grad[3]
+    *gradients, mask_grad = torch.ops.aule.attention_backward(
+        out, lse, out_grad, lse_grad, wants_mask_grad, *tensors, *ctx.scalars
+    )
+    return *gradients, mask_grad if wants_mask_grad else None, *[None] * (len(ctx.needs_input_grad) - 4)
+
+
+_library.impl("attention", _attention, "CompositeExplicitAutograd")
+_library.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("aule::attention", _attention_fake, lib=_library)
+torch.library.register_fake("aule::attention_backward", _attention_backward_fake, lib=_library)
+torch.library.register_autograd("aule::attention", _differentiate, setup_context=_save, lib=_library)
+
+
+def attend(tensors: Tensors, options: Options, layer: Layer = NO_LAYER) -> Result:
+    """One call, eager or compiled."""
+    if not torch.compiler.is_compiling():
+        return dispatch(tensors, options, layer)
+    training = needs_grad(tensors)
+    scalars = (*options[:-1], options.return_lse or training)
+    return torch.ops.aule.attention(*tensors, *scalars, layer, training)  # type: ignore[no-any-return]

@@ -1,0 +1,64 @@
+"""State that belongs to a `with` block, and so to one thread or task."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from aule_kernels.report import Report
+from aule_kernels.settings import NO_LAYER, Layer, Settings, make_layer, resolve
+
+
+class Scope(NamedTuple):
+    hosted: Layer = NO_LAYER
+    configured: Layer = NO_LAYER
+    reports: tuple[Report, ...] = ()
+    cancel: Callable[[], object] | None = None
+
+    def settings(self, layer: Layer = NO_LAYER) -> Settings:
+        return resolve(self.hosted, layer, self.configured)
+
+
+class Cancelled(BaseException):
+    """Carries a host's own exception past the handlers that catch a failing kernel."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+_OUTERMOST = Scope()
+_scope = contextvars.ContextVar("aule_scope", default=_OUTERMOST)
+current_scope = _scope.get
+
+
+@contextlib.contextmanager
+def entered(**changes: Any) -> Iterator[Scope]:
+    token = _scope.set(_scope.get()._replace(**changes))
+    try:
+        yield _scope.get()
+    finally:
+        _scope.reset(token)
+
+
+def check_cancel() -> None:
+    """Long calls run this between pieces of work, on the caller's thread."""
+    if (cancel := current_scope().cancel) is not None:
+        try:
+            cancel()
+        except Exception as error:
+            raise Cancelled(error) from None
+
+
+@contextlib.contextmanager
+def configure(**settings: object) -> Iterator[Settings]:
+    """Override settings for this block, in this thread only. Yields the settings in force."""
+    with entered(configured=make_layer(settings, over=current_scope().configured)) as scope:
+        yield scope.settings()
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Report]:
+    """Count this thread's attention calls in this block. Blocks may nest."""
+    report = Report()
+    with entered(reports=(*current_scope().reports, report)):
+        yield report

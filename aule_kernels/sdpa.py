@@ -1,0 +1,109 @@
+"""torch's scaled_dot_product_attention, in terms of the dispatcher."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aule_kernels import dropout
+from aule_kernels.arguments import number
+from aule_kernels.backends.torch import stock_sdpa
+from aule_kernels.errors import InputError
+from aule_kernels.ops import attend
+from aule_kernels.problem import Options, Tensors
+from aule_kernels.report import Call
+from aule_kernels.scope import current_scope
+from aule_kernels.settings import Layer
+
+_PLAIN = Options()
+_OPAQUE = Call("torch", "sdpa", "a special tensor", ("nested, sharded, meta and vmapped tensors go to torch",))
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def _opaque(tensor: Tensor) -> bool:
+    """True if a kernel cannot read it through a pointer and strides."""
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        return True
+    return tensor.is_nested or tensor.is_meta or _is_wrapped(tensor)
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """What autocast would make of the arguments of torch's own function."""
+    device = tensors[0].device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(
+        tensor.to(dtype) if tensor is not None and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        else tensor
+        for tensor in tensors
+    )  # fmt: skip
+
+
+def _broadcast(tensors: Tensors, options: Options, layer: Layer, grouped: bool) -> Tensor:
+    """torch takes any number of leading dimensions, and broadcasts them."""
+    query, key, value, mask, *_ = tensors
+    for name, tensor in zip(("query", "key", "value"), (query, key, value), strict=True):
+        if tensor.ndim < 2:
+            raise InputError(f"{name} must be (..., length, head_dim), but has shape {tuple(tensor.shape)}.")
+    rank = max(query.ndim, key.ndim, value.ndim)
+    query, key, value = (tensor[(None,) * (max(rank, 4) - tensor.ndim)] for tensor in (query, key, value))
+    heads = max(query.shape[-3], 1 if grouped else max(key.shape[-3], value.shape[-3]))
+    kv_heads = max(key.shape[-3], value.shape[-3])
+    if grouped and key.shape[-3] != value.shape[-3]:
+        key, value = (tensor.repeat_interleave(heads // tensor.shape[-3], -3) for tensor in (key, value))
+        kv_heads = heads
+    if not grouped and kv_heads not in (1, heads):
+        raise InputError(f"query has {heads} heads and key has {kv_heads}. For grouped heads, pass enable_gqa=True.")
+    outer: tuple[int, ...] = ()
+
+    def fold(tensor: Tensor, count: int) -> Tensor:
+        return tensor.expand(*outer, count, *tensor.shape[-2:]).flatten(0, -4)
+
+    try:
+        outer = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+        if mask is not None and rank > 4 and mask.ndim > 3:
+            mask = fold(mask, mask.shape[-3])
+        folded = Tensors(fold(query, heads), fold(key, kv_heads), fold(value, kv_heads), mask, seed=tensors.seed)
+    except RuntimeError:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors[:4] if tensor is not None)
+        raise InputError(f"The leading dimensions of query, key, value and mask must broadcast: {shapes}.") from None
+    out = attend(folded, options, layer)[0]
+    return out.reshape((*outer, *out.shape[1:])[-rank:])
+
+
+def sdpa(
+    layer: Layer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if not torch.compiler.is_compiling() and (
+        _opaque(query) or _opaque(key) or _opaque(value) or (attn_mask is not None and _opaque(attn_mask))
+    ):
+        out = stock_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        for report in current_scope().reports:
+            report.add(_OPAQUE)
+        return out
+    if torch._C._is_any_autocast_enabled() or query.is_mps:
+        query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    options, seed = _PLAIN, None
+    if is_causal or dropout_p or scale is not None:
+        scale = None if scale is None else number("scale", scale)
+        options = Options(bool(is_causal), scale, dropout_p=number("dropout_p", dropout_p))
+        seed = dropout.draw_seed(query.device) if dropout_p else None
+    tensors = Tensors(query, key, value, attn_mask, None, None, None, seed)
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    if (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (enable_gqa or q_shape[1] == k_shape[1])
+    ):
+        return attend(tensors, options, layer)[0]
+    return _broadcast(tensors, options, layer, enable_gqa)

@@ -1,0 +1,114 @@
+"""One settings record for the library, the processor, the nodes and the AULE_* variables."""
+
+import dataclasses
+import difflib
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from aule_kernels.errors import InputError
+
+BACKENDS = ("triton", "vulkan", "cpu", "torch")
+TOGGLES = ("triton", "vulkan", "cpu", "triton_hopper", "vulkan_matrix")
+
+# Some of the settings, as JSON. A string hashes fast and can cross a torch.library op.
+Layer = str
+NO_LAYER: Layer = "{}"
+
+_FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
+
+
+def _text(value: object) -> str:
+    return str(value).strip().strip("\"'").strip()
+
+
+def _flag(value: object) -> bool:
+    if (flag := _FLAGS.get(_text(value).lower())) is None:
+        raise ValueError("true or false (also 1 or 0, on or off, yes or no)")
+    return flag
+
+
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (choice := _text(value).lower()) not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return choice
+
+    return parse
+
+
+def _count(value: object) -> int:
+    if not _text(value).isdecimal():
+        raise ValueError("a whole number, 0 or more")
+    return int(_text(value))
+
+
+def _device(value: object) -> str:
+    return "" if value is None else _text(value)
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "backend": _one_of("auto", *BACKENDS),
+    "fallback": _flag,
+    **dict.fromkeys(TOGGLES, _flag),
+    "vulkan_max_head_dim": _count,
+    "vulkan_device": _device,
+}
+
+
+def _parse(name: str, value: object, label: str) -> Any:
+    if name not in _PARSERS:
+        guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, _PARSERS, 1))
+        raise InputError(f"Unknown setting {name!r}.{guess} The settings are {', '.join(_PARSERS)}.")
+    try:
+        return _PARSERS[name](value)
+    except ValueError as expected:
+        raise InputError(f"{label} is {value!r}, but it must be {expected}.") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Every setting and its default. docs/api.md says what each one means."""
+
+    backend: str = "auto"
+    fallback: bool = True
+    triton: bool = True
+    vulkan: bool = True
+    cpu: bool = True
+    triton_hopper: bool = True
+    vulkan_matrix: bool = True
+    vulkan_max_head_dim: int = 64
+    vulkan_device: str = ""
+
+    def __post_init__(self) -> None:
+        for name in _PARSERS:
+            object.__setattr__(self, name, _parse(name, getattr(self, name), name))
+
+
+def make_layer(overrides: Mapping[str, object], over: Layer = NO_LAYER) -> Layer:
+    """Check `overrides` now, so that a mistake is reported where it was made."""
+    parsed = {name: _parse(name, value, name) for name, value in overrides.items()}
+    return json.dumps(json.loads(over) | parsed, sort_keys=True)
+
+
+@functools.cache
+def environment() -> dict[str, Any]:
+    """The AULE_* variables, read once. An empty one counts as unset."""
+    labels = {name: f"AULE_{name.upper()}" for name in _PARSERS}
+    return {
+        name: _parse(name, os.environ[label], label)
+        for name, label in labels.items()
+        if _text(os.environ.get(label, ""))
+    }
+
+
+def resolve(*layers: Layer) -> Settings:
+    """Later layers win, and all of them win over the environment."""
+    values = dict(environment())
+    for layer in layers:
+        values |= json.loads(layer)
+    # A user must be able to escape a crashing driver without editing a workflow.
+    values |= {name: False for name in TOGGLES if environment().get(name) is False}
+    return Settings(**values)
