@@ -1,0 +1,127 @@
+"""torch's own SDPA, for the calls where it does not build the whole score matrix."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from aule_kernels.backends.base import Forward, Kernel, Result, compact
+from aule_kernels.problem import DTYPES, HALF_DTYPES, Problem, Tensors
+from aule_kernels.settings import Settings
+
+# The function behind torch.nn.functional's name, which `install` and other libraries replace.
+stock_sdpa = torch._C._nn.scaled_dot_product_attention
+
+# A score matrix with no more elements than this is no larger than one of our tiles.
+SMALL_SCORES = 2**24
+# torch's GPU kernels multiply a bias by log2(e). Below this it overflows; at this it still swamps any score.
+LOWEST_BIAS = -1e37
+FUSED_CHOICES = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+
+
+def _is_fused(problem: Problem, kv_heads: int) -> bool:
+    """Ask torch, with stand-ins of the right shapes that take one row of memory each."""
+
+    def stand_in(heads: int, length: int, width: int, needs_grad: bool = problem.needs_grad) -> Tensor:
+        row = torch.empty(width, dtype=problem.dtype, device=problem.device)
+        return row.expand(problem.batch, heads, length, width).requires_grad_(needs_grad)
+
+    if problem.device.type not in ("cpu", "cuda", "xpu"):
+        return False
+    try:
+        choice = torch._fused_sdp_choice(
+            stand_in(problem.heads, problem.queries, problem.head_dim),
+            stand_in(kv_heads, problem.keys, problem.head_dim),
+            stand_in(kv_heads, problem.keys, problem.value_dim),
+            stand_in(problem.heads, problem.queries, problem.keys, problem.mask.needs_grad) if problem.mask else None,
+            is_causal=problem.causal,
+            enable_gqa=kv_heads != problem.heads,
+        )
+    except RuntimeError:  # torch's way to say that the user has switched off every kernel that fits
+        return False
+    return choice in [fused.value for fused in FUSED_CHOICES]
+
+
+def _is_small(problem: Problem) -> bool:
+    return problem.batch * problem.heads * problem.queries * problem.keys <= SMALL_SCORES
+
+
+def _needs_copy(problem: Problem) -> bool:
+    """The fused kernels need unit steps along head_dim, and on a GPU, aligned rows that 32 bits can index."""
+    layouts = (problem.query_strides, problem.key_strides, problem.value_strides)
+    if any(strides[3] != 1 for strides in layouts):
+        return True
+    if problem.device.type == "cpu":
+        return any(strides[2] == 0 or strides[2] >= 2**24 for strides in layouts)
+    outer = [stride for strides in layouts for stride in strides[:3]]
+    return (
+        not problem.aligned or any(stride % 8 or not stride for stride in outer) or max(s[2] for s in layouts) >= 2**24
+    )
+
+
+def _bias(mask: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    """An additive mask that is safe in every fused kernel, and the rows that see no key."""
+    if mask.dtype == torch.bool:
+        blind = ~mask.any(-1, keepdim=True)
+        bias = torch.zeros_like(mask, dtype=problem.dtype).masked_fill_(~(mask | blind), -math.inf)
+    else:
+        blind = mask.amax(-1, keepdim=True) == -math.inf
+        bias = mask.to(problem.dtype)
+        if problem.dtype != torch.float16:
+            bias = torch.where(bias == -math.inf, bias, bias.clamp(min=LOWEST_BIAS))
+        bias = bias.masked_fill(blind, 0)
+    return bias.expand(*bias.shape[:3], problem.keys).contiguous(), blind
+
+
+class FusedKernel(Kernel):
+    name = "sdpa"
+    dtypes = DTYPES
+    takes_extras = False
+    differentiates_masks = True
+    uses_autograd = True
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        checks = {
+            "it does not return the log-sum-exp": problem.needs_lse,
+            "it aligns causal masks top-left": problem.causal and problem.shift != 0,
+            "it takes a mask or causality, not both": problem.causal and problem.mask,
+            "it would round the mask": problem.mask and problem.mask.dtype not in (torch.bool, problem.dtype),
+            "its gradients vary between runs": problem.deterministic and problem.needs_grad,
+            "its 16-bit gradients on the CPU are coarse": problem.needs_grad
+            and problem.device.type == "cpu"
+            and problem.dtype in HALF_DTYPES,
+            # The fused kernels mask before they scale, and rebuild weights from a rounded log-sum-exp.
+            "it needs a positive scale": problem.scale <= 0,
+            "its gradients go wrong under very negative masks": problem.needs_grad
+            and problem.mask
+            and problem.mask.additive,
+        }
+        reasons = super().refusals(problem, settings) + [reason for reason, holds in checks.items() if holds]
+        if not (reasons or _is_small(problem) or _is_fused(problem, problem.heads)):
+            reasons.append("it would build the whole score matrix")
+        return reasons
+
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        causal, scale, copy = problem.causal, problem.scale, _needs_copy(problem)
+        grouped = problem.group > 1 and _is_fused(problem, problem.kv_heads)
+        repeats = 1 if grouped else problem.group
+
+        def forward(tensors: Tensors) -> Result:
+            query, key, value = tensors[:3]
+            if copy:
+                query, key, value = (t.clone(memory_format=torch.contiguous_format) for t in (query, key, value))
+            if repeats > 1:
+                key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+            if tensors.mask is None:
+                return stock_sdpa(query, key, value, None, 0.0, causal, scale=scale, enable_gqa=grouped), None
+            bias, blind = _bias(compact(tensors.mask), problem)
+            return stock_sdpa(query, key, value, bias, scale=scale, enable_gqa=grouped).masked_fill(blind, 0), None
+
+        def without_autocast(tensors: Tensors) -> Result:
+            if not torch._C._is_any_autocast_enabled():
+                return forward(tensors)
+            with torch.autocast(problem.device.type, enabled=False):
+                return forward(tensors)
+
+        return without_autocast
