@@ -1,0 +1,124 @@
+"""Our Triton kernels, for NVIDIA and AMD GPUs. Triton itself is imported on first use."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+
+import torch
+
+from aule_kernels.backends.base import Backend, Backward, Forward, Kernel, Status
+from aule_kernels.backends.triton.card import card_of, interpreting
+from aule_kernels.errors import summarise
+from aule_kernels.problem import HALF_DTYPES, Problem
+from aule_kernels.settings import Settings
+
+OLDEST_TRITON = (3, 6)
+# With fewer keys the Hopper kernel's pipeline never fills, and its launch costs more.
+HOPPER_MIN_KEYS = 256
+
+
+@functools.cache
+def _import_problem(module: str) -> str | None:
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # a broken install raises anything
+        return summarise(error)
+    return None
+
+
+@functools.cache
+def _triton_problem() -> str | None:
+    if problem := _import_problem("triton"):
+        return f"Triton does not import ({problem}). It comes with torch on Linux; on Windows, install triton-windows"
+    import triton
+
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < OLDEST_TRITON:
+        return f"Triton {triton.__version__} is older than 3.6. Upgrade torch to 2.10 or later"
+    return None
+
+
+class PortableKernel(Kernel):
+    name = "portable"
+    max_head_dim = 512
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        reasons = super().refusals(problem, settings)
+        if problem.needs_grad and (width := max(problem.head_dim, problem.value_dim)) > 256:
+            reasons.append(f"head_dim {width} is above 256, the limit for gradients")
+        return reasons
+
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        from aule_kernels.backends.triton.portable import plan
+
+        return plan.prepare(problem, card_of(problem.device))
+
+    def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
+        from aule_kernels.backends.triton.portable import plan
+
+        return plan.prepare_backward(problem, card_of(problem.device))
+
+
+class HopperKernel(PortableKernel):
+    """The forward pass on compute capability 9.0. Gradients come from the portable kernels."""
+
+    name = "hopper"
+    dtypes = HALF_DTYPES
+    takes_extras = False
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        reasons = super().refusals(problem, settings)
+        if not card_of(problem.device).is_hopper:
+            return [*reasons, "it needs an H100 or H200"]
+        if broken := _import_problem("aule_kernels.backends.triton.hopper.plan"):
+            return [*reasons, f"this Triton's Gluon does not fit ({broken})"]
+        from aule_kernels.backends.triton.hopper import plan
+
+        return reasons + plan.refusals(problem)
+
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        from aule_kernels.backends.triton.hopper import plan
+
+        return plan.prepare(problem, card_of(problem.device))
+
+
+HOPPER = HopperKernel()
+PORTABLE = PortableKernel()
+
+
+class TritonBackend(Backend):
+    name = "triton"
+
+    def status(self, settings: Settings) -> Status:
+        if not (torch.cuda.is_available() or interpreting()):
+            return Status(missing="torch sees no CUDA or ROCm GPU")
+        if problem := _triton_problem():
+            return Status(missing=problem)
+        import triton
+
+        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        cards = [card_of(device) for device in devices or [torch.device("cpu")]]
+        return Status(
+            missing=cards[0].unfit if all(card.unfit for card in cards) else None,
+            version=f"Triton {triton.__version__}",
+            devices=tuple(f"{card.name} ({card.arch})" for card in cards),
+        )
+
+    def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
+        return (HOPPER, PORTABLE) if settings.triton_hopper and problem.keys >= HOPPER_MIN_KEYS else (PORTABLE,)
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        if problem.device.type != "cuda" and not (problem.device.type == "cpu" and interpreting()):
+            return [f"the tensors are on {problem.device.type}, not on a CUDA or ROCm GPU"]
+        reason = _triton_problem() or card_of(problem.device).unfit
+        return [reason] if reason else []
+
+    def passed_over(self, problem: Problem, settings: Settings) -> str | None:
+        if problem.device.type != "cuda":
+            return f"the tensors are on {problem.device.type}"
+        if problem.extras or problem.needs_lse or problem.deterministic:
+            return None
+        if problem.dtype == torch.float32 and not torch.version.hip:
+            return "torch's fp32 kernel is faster"
+        if problem.needs_grad and not problem.mask and card_of(problem.device).is_hopper:
+            return "cuDNN's backward pass is faster"
+        return None

@@ -1,0 +1,1 @@
+"""The warp-specialised kernel for H100 and H200, in Triton's Gluon dialect."""

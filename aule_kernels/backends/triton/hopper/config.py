@@ -1,0 +1,48 @@
+"""What is fixed when the Hopper kernel compiles, and how its work is shared out."""
+
+import dataclasses
+from typing import NamedTuple
+
+ROWS = 64  # of queries per consumer: the height of one warpgroup product
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    depth: int  # head_dim, padded to a power of two
+    width: int  # the value columns that one job produces
+    keys: int  # per tile
+    consumers: int
+    query_stages: int
+    key_stages: int
+    value_stages: int
+    query_in_registers: bool
+    causal: bool = False
+    mask_rows: bool = False  # the mask differs from query to query
+    turns: bool = True
+
+    @property
+    def rows(self) -> int:
+        return ROWS * self.consumers
+
+
+class Shape(NamedTuple):
+    heads: int
+    group: int
+    queries: int
+    keys: int
+    shift: int
+    blocks: int  # of queries, per head
+    slices: int  # of value columns
+    tiles: int  # of keys
+
+
+class Schedule(NamedTuple):
+    """An item is one block of queries, for one slice of one head.
+
+    Thread blocks take whole items in rounds. The items that would leave a last round part empty are
+    laid end to end instead, and each thread block takes an equal share of their key tiles.
+    """
+
+    whole_items: int
+    split_tiles: int
+    share: int

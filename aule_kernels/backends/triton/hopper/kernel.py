@@ -1,0 +1,243 @@
+"""The Hopper forward kernel.
+
+A thread block stays on its multiprocessor and works through a list of jobs. One producer warp streams
+tiles into shared memory with TMA. Each consumer warpgroup owns 64 queries: it issues the scores of one
+tile together with the weighted values of the tile before, and does its softmax while the tensor cores work.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from aule_kernels.backends.triton.hopper import config
+from aule_kernels.backends.triton.hopper.jobs import find_job, job_count, locate, plan_tiles, tile_at
+from aule_kernels.backends.triton.hopper.softmax import (
+    NEG_INF,
+    careful,
+    lane_sums,
+    masked,
+    pack,
+    per_row,
+    quick,
+    unpack,
+    weight_limit,
+)
+from aule_kernels.backends.triton.hopper.sync import (
+    acquire,
+    advance,
+    any_above,
+    await_turn,
+    fill,
+    make_ring,
+    pass_turn,
+    peek,
+    release,
+    start,
+    tma_store,
+)
+
+ROWS = gl.constexpr(config.ROWS)
+
+
+@gluon.constexpr_function
+def _product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def _operand_layout(columns: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, _product_layout(columns), 2)
+
+
+@gluon.jit
+def _producer(rings, Q, K, V, Lists, list_layout, shape, schedule, C: gl.constexpr):
+    queries, keys, values = rings
+    query_at, key_at, value_at = start(), start(), start()
+    for index in range(job_count(shape, schedule)):
+        item, first, stop, _ = find_job(index, shape, schedule)
+        batch, head, block, column = locate(item, shape, C)
+        order, steps, _careful = plan_tiles(batch, head, block, first, stop, Lists, list_layout, shape, C)
+        kv_head = head // shape.group
+        row = tile_at(order, 0, shape) * C.keys
+        key_at = fill(keys, key_at, K, batch, kv_head, row, 0)
+        for consumer in gl.static_range(C.consumers):
+            query_at = fill(queries, query_at, Q, batch, head, block * C.rows + consumer * ROWS, 0)
+        # In the order of use: a tile's keys go with the values of the tile before.
+        for step in range(1, steps):
+            next_row = tile_at(order, step, shape) * C.keys
+            key_at = fill(keys, key_at, K, batch, kv_head, next_row, 0)
+            value_at = fill(values, value_at, V, batch, kv_head, row, column)
+            row = next_row
+        value_at = fill(values, value_at, V, batch, kv_head, row, column)
+
+
+@gluon.jit
+def _products(query, key, C: gl.constexpr, ASYNC: gl.constexpr):
+    unused = gl.zeros([ROWS, C.keys], gl.float32, _product_layout(C.keys))
+    return warpgroup_mma(query, key.permute((1, 0)), unused, use_acc=False, is_async=ASYNC)
+
+
+@gluon.jit
+def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.constexpr):
+    """One tile. `edge` says where it lies if it needs masking, and is None if it does not."""
+    out, pairs, totals, peak, key_at, value_at = state
+    _, keys, values = rings
+    probabilities = unpack(pairs, query, _operand_layout(C.width))
+    key = acquire(keys, key_at)
+    value = acquire(values, value_at)
+    if C.turns:
+        await_turn(ME)
+    products = _products(query, key, C, True)
+    out = warpgroup_mma(probabilities, value, out, is_async=True)
+    if C.turns:
+        pass_turn(ME, C.consumers)
+
+    products = warpgroup_mma_wait(1, deps=[products])
+    if edge is not None:
+        weights, peak, shrink = careful(masked(products * scale, *edge, shape, C), peak)
+    else:
+        weights = quick(products, scale, peak)
+    sums = lane_sums(weights)
+    if edge is None:
+        overflowed = any_above(sums, weight_limit(key.dtype), ME)
+
+    out, probabilities = warpgroup_mma_wait(0, deps=[out, probabilities])
+    if edge is not None:
+        out *= per_row(shrink, out)
+        totals *= per_row(shrink, totals)
+    elif overflowed:
+        weights, peak, shrink = careful(_products(query, key, C, False) * scale, peak)
+        sums = lane_sums(weights)
+        out *= per_row(shrink, out)
+        totals *= per_row(shrink, totals)
+    release(keys, key_at)
+    release(values, value_at)
+    return out, pack(weights, key.dtype), totals + sums, peak, advance(keys, key_at), advance(values, value_at)
+
+
+@gluon.jit
+def _leave_part(Parts, part, out, total, peak, ME: gl.constexpr, C: gl.constexpr):
+    """For each part: the rows' weighted values, then their totals, then their peaks."""
+    base = Parts + part * (C.rows * (C.width + 2))
+    rows = ME * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))
+    columns = gl.arange(0, C.width, gl.SliceLayout(0, out.type.layout))
+    gl.store(base + rows[:, None] * C.width + columns[None, :], out)
+    gl.store(base + C.rows * C.width + rows, total)
+    gl.store(base + C.rows * (C.width + 1) + rows, peak)
+
+
+@gluon.jit
+def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
+    rings, Out, Lse, Parts, Mask, Lists, mask_layout, list_layout, shape, schedule, scale = arguments
+    queries, keys, values = rings
+    out_layout: gl.constexpr = _product_layout(C.width)
+    row_layout: gl.constexpr = gl.SliceLayout(1, out_layout)
+    query_at = (gl.to_tensor(ME), gl.to_tensor(0))
+    key_at, value_at = start(), start()
+    if C.turns and ME == C.consumers - 1:
+        pass_turn(ME, C.consumers)
+
+    for index in range(job_count(shape, schedule)):
+        item, first, stop, part = find_job(index, shape, schedule)
+        batch, head, block, column = locate(item, shape, C)
+        order, steps, edges = plan_tiles(batch, head, block, first, stop, Lists, list_layout, shape, C)
+        first_row = block * C.rows + ME * ROWS
+        mask = ()
+        if Mask is not None:
+            mask = (Mask + batch * mask_layout.batch + head * mask_layout.head, mask_layout.row)
+
+        query = acquire(queries, query_at)
+        if C.query_in_registers:
+            query = query.load(_operand_layout(C.keys))
+        key = acquire(keys, key_at)
+        if C.turns:
+            await_turn(ME)
+        products = _products(query, key, C, True)
+        if C.turns:
+            pass_turn(ME, C.consumers)
+        if C.query_stages > 1:
+            # The last job's output left from its query slot, which is free once that store has read it.
+            tma.store_wait(0)
+            release(queries, advance(queries, query_at, (C.query_stages - 1) * C.consumers), index > 0)
+        products = warpgroup_mma_wait(0, deps=[products])
+        release(keys, key_at)
+        scores = masked(products * scale, first_row, tile_at(order, 0, shape) * C.keys, mask, shape, C)
+        weights, peak, _ = careful(scores, gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout)))
+
+        out = gl.zeros([ROWS, C.width], gl.float32, out_layout)
+        state = (out, pack(weights, key.dtype), lane_sums(weights), peak, advance(keys, key_at), value_at)
+        if C.causal or Mask is not None:
+            for step in range(1, edges):
+                edge = (first_row, tile_at(order, step, shape) * C.keys, mask)
+                state = _step(state, rings, query, scale, edge, shape, ME, C)
+        for _step_index in range(edges, steps):
+            state = _step(state, rings, query, scale, None, shape, ME, C)
+        out, pairs, totals, peak, key_at, value_at = state
+
+        probabilities = unpack(pairs, query, _operand_layout(C.width))
+        out = warpgroup_mma(probabilities, acquire(values, value_at), out, is_async=True)
+        total = gl.convert_layout(gl.sum(totals, 1), row_layout)
+        peak = gl.convert_layout(peak, row_layout)
+        out, probabilities = warpgroup_mma_wait(0, deps=[out, probabilities])
+        release(values, value_at)
+        value_at = advance(values, value_at)
+
+        if part >= 0:
+            _leave_part(Parts, part, out, total, peak, ME, C)
+        else:
+            staging = queries[0].index(query_at[0])
+            if C.width < C.depth:
+                staging = staging.slice(0, C.width, 3)
+            out *= gl.where(total == 0, 0.0, 1 / total)[:, None]
+            staging.store(out.to(Out.dtype).reshape(staging.shape))
+            fence_async_shared()
+            tma_store(Out, [batch, head, first_row, column], staging)
+            if Lse is not None:
+                rows = first_row + gl.arange(0, ROWS, row_layout)
+                row_zero = (batch * shape.heads + head).to(gl.int64) * shape.queries
+                gl.store(Lse + row_zero + rows, peak + gl.log(total), mask=rows < shape.queries)
+        if C.query_stages == 1:
+            tma.store_wait(0)
+            release(queries, query_at)
+        query_at = advance(queries, query_at, C.consumers)
+
+    tma.store_wait(0)
+    if C.turns and ME == 0:
+        await_turn(ME)
+
+
+@gluon.jit
+def attention(Q, K, V, Out, Lse, Parts, Mask, Lists, mask_layout, list_layout, shape, schedule, scale, C: gl.constexpr):
+    rings = (
+        make_ring(Q, C.query_stages * C.consumers, 1),
+        make_ring(K, C.key_stages, C.consumers),
+        make_ring(V, C.value_stages, C.consumers),
+    )
+    fence_async_shared()
+    shared = (rings, Out, Lse, Parts, Mask, Lists, mask_layout, list_layout, shape, schedule, scale)
+    if C.consumers == 2:
+        gl.warp_specialize(
+            [
+                (_consumer, (shared, 0, C)),
+                (_consumer, (shared, 1, C)),
+                (_producer, (rings, Q, K, V, Lists, list_layout, shape, schedule, C)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consumer, (shared, 0, C)),
+                (_consumer, (shared, 1, C)),
+                (_consumer, (shared, 2, C)),
+                (_producer, (rings, Q, K, V, Lists, list_layout, shape, schedule, C)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

@@ -1,0 +1,216 @@
+"""Tiles, schedule and launch for the Hopper kernel, by rules over the shape."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from aule_kernels.backends.base import Forward, Result, new_lse
+from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.hopper import kernel, passes
+from aule_kernels.backends.triton.hopper.config import ROWS, Config, Schedule, Shape
+from aule_kernels.backends.triton.program import Constant, Layout, Program, Wide, descriptor, layout, pointer
+from aule_kernels.problem import Problem, Strides, Tensors
+
+# By padded head_dim. Each fills the 227 KiB of shared memory or the register file, whichever ends first.
+CONFIGS = {
+    64: Config(64, 64, keys=128, consumers=3, query_stages=2, key_stages=4, value_stages=4, query_in_registers=False),
+    128: Config(128, 128, keys=128, consumers=2, query_stages=2, key_stages=3, value_stages=2, query_in_registers=True),
+    256: Config(256, 256, keys=64, consumers=2, query_stages=1, key_stages=3, value_stages=2, query_in_registers=False),
+    512: Config(512, 256, keys=32, consumers=2, query_stages=1, key_stages=2, value_stages=2, query_in_registers=False),
+}
+# Splitting the last round costs a trip through memory and a launch: about this many tiles of 128 x 128 x 128.
+SPLIT_COST = 7
+MERGE_ROWS = 16
+
+_SHARED_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    strides: Strides
+    block: tuple[int, ...]
+
+
+class Plan(NamedTuple):
+    operands: tuple[Operand, ...]
+    main: Program
+    merge: Program | None
+    part_floats: int
+    lister: Program | None
+    list_ints: int
+
+
+def _operand(shape: tuple[int, ...], strides: Strides, rows: int, columns: int) -> Operand:
+    # The stride of a dimension of size 1 can be anything, and TMA checks it all the same.
+    outer = (stride if size > 1 else 8 for size, stride in zip(shape[:3], strides, strict=False))
+    return Operand(shape, (*outer, strides[3]), (1, 1, rows, columns))
+
+
+def _operands(problem: Problem, config: Config) -> tuple[Operand, ...]:
+    per_key = (problem.batch, problem.kv_heads, problem.keys)
+    return (
+        _operand((*problem.out_shape[:3], problem.head_dim), problem.query_strides, ROWS, config.depth),
+        _operand((*per_key, problem.head_dim), problem.key_strides, config.keys, config.depth),
+        _operand((*per_key, problem.value_dim), problem.value_strides, config.keys, config.width),
+        _operand(problem.out_shape, problem.out_strides, ROWS, config.width),
+    )
+
+
+def refusals(problem: Problem) -> list[str]:
+    reasons = []
+    if problem.head_dim % 8 or problem.value_dim % 8:
+        reasons.append("head_dim is not a multiple of 8")
+    elif not problem.aligned or any(
+        operand.strides[3] != 1 or any(stride % 8 or not 0 < stride < 2**39 for stride in operand.strides[:3])
+        for operand in _operands(problem, CONFIGS[64])
+    ):
+        reasons.append("TMA needs rows that are dense and aligned to 16 bytes")
+    if problem.mask and problem.mask.strides[3] != 1 and problem.keys > 1:
+        reasons.append("the mask is not dense along the keys")
+    if problem.causal and problem.mask:
+        reasons.append("it takes a mask or causality, not both")
+    return reasons
+
+
+def choose_config(problem: Problem) -> Config:
+    depth = min(max(triton.next_power_of_2(max(problem.head_dim, problem.value_dim)), 64), 512)
+    mask_rows = problem.mask is not None and problem.mask.strides[2] != 0
+    config = dataclasses.replace(CONFIGS[depth], causal=problem.causal, mask_rows=mask_rows)
+    if problem.mask:  # a tile of the mask takes registers too
+        config = dataclasses.replace(
+            config, consumers=2, query_in_registers=config.query_in_registers and not mask_rows
+        )
+    return config
+
+
+def _schedule(problem: Problem, config: Config, items: int, tiles: int, processors: int) -> tuple[int, Schedule]:
+    """The number of thread blocks, and their work."""
+    if problem.causal:  # items differ in length, and the hardware's queue balances them
+        return items, Schedule(items, 0, 0)
+    leftover = items % processors
+    share = triton.cdiv(leftover * tiles, processors)
+    tile_work = config.rows * config.keys * (config.depth + config.width) / (2 * 128**3)
+    if problem.mask or not leftover or (tiles - share) * tile_work <= SPLIT_COST:
+        return min(items, processors), Schedule(items, 0, 0)
+    return processors, Schedule(items - leftover, leftover * tiles, share)
+
+
+def _lister(problem: Problem, config: Config, shape: Shape) -> tuple[Program, Layout]:
+    """One list for each distinct part of the mask: a key-padding mask needs one per batch entry."""
+    assert problem.mask is not None
+    sizes = (problem.batch, problem.heads, shape.blocks)
+    batch, heads, blocks = (size if stride else 1 for size, stride in zip(sizes, problem.mask.strides, strict=False))
+    length = shape.tiles + 2
+    steps = (heads * blocks * length * (batch > 1), blocks * length * (heads > 1), length * (blocks > 1))
+    rows, chunk = (16, 8) if config.mask_rows else (1, 64)
+    program = Program(
+        passes.list_tiles,
+        batch * heads * blocks,
+        [pointer(problem.mask.dtype, aligned=False), pointer(torch.int32)],
+        [_mask_layout(problem), (heads, blocks), shape, Constant(rows), Constant(chunk), Constant(config)],
+        {"num_warps": 16},
+    )
+    return program, Layout(Wide(steps[0]), Wide(steps[1]), Wide(steps[2]), None)
+
+
+def _mask_layout(problem: Problem) -> Layout | None:
+    return problem.mask and layout(problem.mask.strides, problem.mask.dtype, vectors=False)
+
+
+def make_plan(problem: Problem, card: Card) -> Plan:
+    config = choose_config(problem)
+    shape = Shape(
+        problem.heads,
+        problem.group,
+        problem.queries,
+        problem.keys,
+        problem.shift,
+        blocks=triton.cdiv(problem.queries, config.rows),
+        slices=triton.cdiv(problem.value_dim, config.width),
+        tiles=triton.cdiv(problem.keys, config.keys),
+    )
+    items = problem.batch * problem.heads * shape.slices * shape.blocks
+    blocks, schedule = _schedule(problem, config, items, shape.tiles, card.processors)
+    split_items = items - schedule.whole_items
+    operands = _operands(problem, config)
+    lse = pointer(torch.float32) if problem.needs_lse or problem.needs_grad else None
+    lister, list_layout = _lister(problem, config, shape) if problem.mask else (None, None)
+    main = Program(
+        kernel.attention,
+        blocks,
+        [
+            *(descriptor(problem.dtype, operand.block, _SHARED_LAYOUT) for operand in operands),
+            lse,
+            pointer(torch.float32),
+            *(lister.per_call if lister else (None, None)),
+        ],
+        [_mask_layout(problem), list_layout, shape, schedule, problem.scale, Constant(config)],
+        {"num_warps": 4, "maxnreg": 168 if config.consumers == 2 else 128},
+    )
+    merge = Program(
+        passes.merge_parts,
+        split_items * config.rows // MERGE_ROWS,
+        [pointer(torch.float32), pointer(problem.dtype), lse],
+        [
+            layout(problem.out_strides, problem.dtype),
+            Constant(problem.value_dim),
+            shape,
+            schedule,
+            Constant(MERGE_ROWS),
+            Constant(config),
+        ],
+        {"num_warps": 4},
+    )
+    return Plan(
+        operands,
+        main,
+        merge=None if problem.causal or problem.mask else merge,
+        part_floats=(blocks + split_items) * config.rows * (config.width + 2) if split_items else 0,
+        lister=lister,
+        list_ints=lister.blocks * (shape.tiles + 2) if lister else 0,
+    )
+
+
+def _describer(operand: Operand, dtype: torch.dtype) -> Callable[[Tensor], Any]:
+    """Makes descriptors from a template, since their constructor repeats checks that `refusals` has made."""
+    shape, strides, block = map(list, operand)
+    fields = vars(TensorDescriptor(torch.empty(0, dtype=dtype), shape, strides, block, _SHARED_LAYOUT))
+
+    def describe(tensor: Tensor) -> Any:
+        described = object.__new__(TensorDescriptor)
+        described.__dict__ = {**fields, "base": tensor}
+        return described
+
+    return describe
+
+
+def prepare(problem: Problem, card: Card) -> Forward:
+    plan = make_plan(problem, card)
+    device, dtype, out_shape, out_strides = problem.device, problem.dtype, problem.out_shape, problem.out_strides
+    # The merge loads even if this length does not split, so that no later length has to compile it.
+    main, merge, lister = (p.load(card, device) if p else None for p in (plan.main, plan.merge, plan.lister))
+    as_query, as_key, as_value, as_out = (_describer(operand, dtype) for operand in plan.operands)
+    part_floats, list_ints, wants_lse = plan.part_floats, plan.list_ints, problem.needs_lse or problem.needs_grad
+
+    def forward(tensors: Tensors) -> Result:
+        assert main is not None
+        query, key, value, mask = tensors[:4]
+        out = torch.empty_strided(out_shape, out_strides, dtype=dtype, device=device)
+        lse = new_lse(problem) if wants_lse else None
+        parts = torch.empty(part_floats, dtype=torch.float32, device=device) if part_floats else 0
+        lists = None
+        if lister:
+            lists = torch.empty(list_ints, dtype=torch.int32, device=device)
+            lister(mask, lists)
+        main(as_query(query), as_key(key), as_value(value), as_out(out), lse, parts, mask, lists)
+        if merge and part_floats:
+            merge(parts, out, lse)
+        return out, lse
+
+    return forward

@@ -1,0 +1,112 @@
+"""How the producer and the consumers wait for one another."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+# Triton 3.8 renamed these.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+# Triton uses the hardware's named barriers from 0 up, one for each partition and two more.
+VOTE_BARRIER = gl.constexpr(8)
+TURN_BARRIER = gl.constexpr(12)
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_ring(source, SLOTS: gl.constexpr, READERS: gl.constexpr):
+    """Tiles in shared memory, each with a barrier for "filled" and one for "free"."""
+    block: gl.constexpr = source.block_type.shape
+    tiles = gl.allocate_shared_memory(source.dtype, [SLOTS, 1, 1, block[2], block[3]], source.layout)
+    return tiles, _barriers(SLOTS, 1), _barriers(SLOTS, READERS)
+
+
+@gluon.jit
+def start():
+    """A cursor into a ring: a slot, and the parity of the lap."""
+    return gl.to_tensor(0), gl.to_tensor(0)
+
+
+@gluon.jit
+def advance(ring, cursor, STEP: gl.constexpr = 1):
+    slot, lap = cursor
+    wraps = slot + STEP >= ring[0].shape[0]
+    return gl.where(wraps, slot + STEP - ring[0].shape[0], slot + STEP), lap ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def fill(ring, cursor, source, batch, head, row, column):
+    """Rows and columns outside the tensor arrive as zeros."""
+    tiles, filled, free = ring
+    slot, lap = cursor
+    mbarrier.wait(free.index(slot), lap ^ 1)
+    mbarrier.expect(filled.index(slot), source.block_type.nbytes)
+    tma_load(source, [batch, head, row, column], filled.index(slot), tiles.index(slot))
+    return advance(ring, cursor)
+
+
+@gluon.jit
+def peek(ring, cursor):
+    tile = ring[0].index(cursor[0])
+    return tile.reshape([tile.shape[2], tile.shape[3]])
+
+
+@gluon.jit
+def acquire(ring, cursor):
+    mbarrier.wait(ring[1].index(cursor[0]), cursor[1])
+    return peek(ring, cursor)
+
+
+@gluon.jit
+def release(ring, cursor, pred=True):
+    mbarrier.arrive(ring[2].index(cursor[0]), pred=pred)
+
+
+@gluon.constexpr_function
+def _turn_ptx(verb: str, consumer: int) -> str:
+    return f"bar.{verb} {TURN_BARRIER.value + consumer}, 256; mov.b32 $0, 0;"
+
+
+@gluon.jit
+def await_turn(ME: gl.constexpr):
+    """Consumers take turns at the tensor cores, so that one's softmax hides behind another's products."""
+    gl.inline_asm_elementwise(_turn_ptx("sync", ME), "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def pass_turn(ME: gl.constexpr, CONSUMERS: gl.constexpr):
+    gl.inline_asm_elementwise(_turn_ptx("arrive", (ME + 1) % CONSUMERS), "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def _vote_ptx(consumer: int) -> str:
+    return (
+        f"bar.red.or.pred aule_vote, {VOTE_BARRIER.value + consumer}, 128, aule_vote; selp.b32 $0, 1, 0, aule_vote; }}"
+    )
+
+
+@gluon.jit
+def any_above(values, LIMIT: gl.constexpr, ME: gl.constexpr):
+    """Whether any of the warpgroup's `values`, two to a thread, is above LIMIT.
+
+    A Gluon reduction to a scalar takes shuffles, shared memory and two barriers. The hardware does it in one
+    instruction, but asm cannot turn a tensor into a scalar, so one PTX scope spans two statements.
+    """
+    gl.inline_asm_elementwise(
+        "mov.b32 $0, 0; mov.b32 $1, 0; { .reg .pred aule_vote; "
+        "setp.gt.f32 aule_vote, $2, $4; setp.gt.or.f32 aule_vote, $3, $5, aule_vote;",
+        "=r,=r,r,r,r,r",
+        [values, gl.full_like(values, LIMIT)],
+        gl.int32,
+        is_pure=False,
+        pack=2,
+    )
+    return gl.inline_asm_elementwise(_vote_ptx(ME), "=r", [], gl.int32, is_pure=False, pack=1) != 0

@@ -1,0 +1,1 @@
+"""FlashAttention in plain Triton, for any NVIDIA or AMD GPU with matrix units."""

@@ -1,0 +1,104 @@
+"""What is fixed when the portable kernels compile, and the tiles to try on each card."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from aule_kernels.backends.triton.card import KIB, Card
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    rows: int
+    keys: int
+    head_dim: int
+    value_dim: int
+    depth: int  # the columns of query and key in one product: head_dim padded, or a chunk of a wide one
+    width: int  # the value columns of one thread block
+    has_left: bool
+    has_right: bool
+    bottom_right: bool
+    softcap: bool
+    mask_rows: bool  # the mask differs from query to query
+    additive: bool
+    # Scores go to base 2 with the scale, unless a bias is added: finfo.min times log2(e) would overflow.
+    natural_units: bool
+    wide_offsets: bool  # offsets within a tile need 64 bits
+    # The interpreter cannot multiply bfloat16, or round to it.
+    emulate_bfloat16: bool
+
+
+class Shape(NamedTuple):
+    heads: int
+    group: int
+    queries: int
+    keys: int
+    sequences: int
+
+
+class Rule(NamedTuple):
+    """How a product of a query and a key becomes a score."""
+
+    scale: float
+    softcap: float
+    left: int
+    right: int
+    drop_below: int
+    keep_scale: float
+    mask_layout: Any
+    slope_strides: Any
+
+
+# For 16-bit inputs, by padded head_dim. ROOMY was timed on an H100. TIGHT is for cards with 99 or 64 KiB of
+# shared memory, which were not timed: the largest tiles that fit and compile without heavy spills.
+_FORWARD_ROOMY = {
+    64: Tile(128, 64, 4, 3),
+    128: Tile(128, 128, 8, 3),
+    256: Tile(128, 64, 8, 2),
+    512: Tile(128, 64, 8, 2),
+}
+_FORWARD_TIGHT = {64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2), 512: Tile(64, 32, 4, 1)}
+_QUERY_GRAD_ROOMY = {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)}
+_QUERY_GRAD_TIGHT = {64: Tile(64, 64, 4, 2), 128: Tile(64, 32, 4, 2), 256: Tile(32, 16, 4, 1)}
+_KEY_GRAD_ROOMY = {64: Tile(64, 128, 8, 3), 128: Tile(64, 128, 8, 3), 256: Tile(32, 64, 8, 2)}
+_KEY_GRAD_TIGHT = {64: Tile(32, 64, 4, 2), 128: Tile(32, 64, 4, 2), 256: Tile(16, 32, 4, 1)}
+_TABLES = {
+    "forward": (_FORWARD_ROOMY, _FORWARD_TIGHT),
+    "query_grad": (_QUERY_GRAD_ROOMY, _QUERY_GRAD_TIGHT),
+    "key_grad": (_KEY_GRAD_ROOMY, _KEY_GRAD_TIGHT),
+}
+# Cross-attention to a prompt is bound by memory, and wants many small thread blocks.
+FEW_KEYS = 128
+_FEW_KEYS_TILE = Tile(64, 32, 4, 2)
+
+
+def first_tile(kernel: str, card: Card, padded_dim: int, itemsize: int, keys: int, mask_rows: bool) -> Tile:
+    size = max(padded_dim, 64)
+    roomy, tight = _TABLES[kernel]
+    if card.is_interpreter:
+        return Tile(128, 64, 4, 1)
+    if itemsize == 4:  # exact fp32 products run on the ordinary cores
+        return Tile(32, 32, 4, 1) if size <= 128 else Tile(16, 16, 4, 1)
+    if kernel == "forward" and keys <= FEW_KEYS and size <= 256:
+        tile = _FEW_KEYS_TILE
+    else:
+        tile = (roomy if card.shared_memory >= 200 * KIB else tight)[size]
+    if mask_rows:  # a tile of the mask needs room too
+        tile = tile._replace(rows=min(tile.rows, 64), keys=min(tile.keys, 64), warps=4, stages=min(tile.stages, 2))
+    return tile._replace(stages=1) if card.is_amd else tile
+
+
+def shrinking(tile: Tile) -> Iterator[Tile]:
+    """`tile`, then ever smaller ones for a launch that runs out of resources."""
+    yield tile
+    if tile.stages > 1:
+        yield (tile := tile._replace(stages=1))
+    while max(tile.rows, tile.keys) > 16:
+        yield (tile := Tile(max(tile.rows // 2, 16), max(tile.keys // 2, 16), min(tile.warps, 4), 1))

@@ -1,0 +1,84 @@
+"""The forward kernel: a thread block owns a block of queries, and keeps a running softmax over tiles of keys."""
+
+import triton
+import triton.language as tl
+
+from aule_kernels.backends.triton.portable.scores import LN_2, NEG_INF, exp, find_place, keep_factors, to_scores
+from aule_kernels.backends.triton.portable.tiles import (
+    edge_count,
+    edge_tile,
+    find_block,
+    find_sequence,
+    load_tile,
+    matrix,
+    narrow,
+    product,
+    split_tiles,
+    store_tile,
+)
+
+
+@triton.jit
+def _step(state, query, operands, row, first_key, column, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
+    out, total, peak = state
+    queries, keys, values = operands
+    key = load_tile(keys, first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
+    products = product(query, key.T, None, C)
+    # A head too wide for registers keeps one chunk of its queries there, and rereads the rest from the cache.
+    for chunk in tl.static_range(C.depth, C.head_dim, C.depth):
+        key = load_tile(keys, first_key, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
+        products = product(load_tile(queries, row, chunk, C.rows, C.depth, C.head_dim, True, C), key.T, products, C)
+
+    row_index, key_index = row + tl.arange(0, C.rows)[:, None], first_key + tl.arange(0, C.keys)[None, :]
+    scores = to_scores(products, row_index, key_index, extras, place, rule, EDGE, C)
+    raised = tl.maximum(peak, tl.max(scores, 1))
+    reference = tl.where(raised == NEG_INF, 0.0, raised)
+    weights, shrink = exp(scores - reference[:, None], C), exp(peak - reference, C)
+    total = total * shrink + tl.sum(weights, 1)
+    if extras[2] is not None:
+        weights *= keep_factors(row_index, key_index, place, rule)
+    value = load_tile(values, first_key, column, C.keys, C.width, C.value_dim, EDGE, C)
+    return product(narrow(weights, value.dtype, C), value, out * shrink[:, None], C), total, raised
+
+
+@triton.jit
+def attention(Q, K, V, Mask, Slopes, QueryStarts, KeyStarts, Seed, Out, Lse, layouts, shape, rule, C: tl.constexpr):
+    SLICES: tl.constexpr = (C.value_dim + C.width - 1) // C.width
+    entry, head, block = find_block(QueryStarts, shape.queries, shape.heads * SLICES, shape.sequences, C.rows)
+    head, column = head // SLICES, head % SLICES * C.width
+    batch, first_query, queries, first_key, keys = find_sequence(QueryStarts, KeyStarts, entry, shape)
+    if block * C.rows >= queries:
+        return
+    if C.has_right:
+        block = tl.cdiv(queries, C.rows) - 1 - block  # the longest first
+    row = block * C.rows
+
+    operands = (
+        matrix(Q, layouts[0], batch, head, first_query, queries),
+        matrix(K, layouts[1], batch, head // shape.group, first_key, keys),
+        matrix(V, layouts[2], batch, head // shape.group, first_key, keys),
+    )
+    extras = (Mask, Slopes, Seed)
+    place = find_place(extras, rule, entry, head, shape.heads, queries, keys, C)
+    tiles = split_tiles(row + place[2], C.rows, keys, rule.left, rule.right, C.has_left, C.has_right, C.keys)
+    query = load_tile(operands[0], row, 0, C.rows, C.depth, C.head_dim, True, C)
+
+    state = (
+        tl.zeros([C.rows, C.width], tl.float32),
+        tl.zeros([C.rows], tl.float32),
+        tl.full([C.rows], NEG_INF, tl.float32),
+    )
+    for tile in range(tiles[1], tiles[2]):
+        state = _step(state, query, operands, row, tile * C.keys, column, extras, place, rule, False, C)
+    for index in tl.range(edge_count(tiles), num_stages=1):
+        state = _step(
+            state, query, operands, row, edge_tile(tiles, index) * C.keys, column, extras, place, rule, True, C
+        )
+    out, total, peak = state
+
+    out *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    store_tile(matrix(Out, layouts[3], batch, head, first_query, queries), out, row, column, C.value_dim, C)
+    if Lse is not None:
+        rows = row + tl.arange(0, C.rows)
+        row_zero = tl.cast(batch * shape.heads + head, tl.int64) * shape.queries + first_query
+        tl.store(Lse + row_zero + rows, (peak if C.natural_units else peak * LN_2) + tl.log(total), rows < queries)

@@ -1,0 +1,194 @@
+"""Programs and launches for the portable kernels."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import triton
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from aule_kernels import dropout
+from aule_kernels.backends.base import Backward, Forward, Gradients, Result, Upstream, new_lse
+from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.portable import backward, forward
+from aule_kernels.backends.triton.portable.config import Config, Rule, Shape, Tile, first_tile, shrinking
+from aule_kernels.backends.triton.program import Constant, Launch, Layout, PerCall, Program, layout, pointer
+from aule_kernels.problem import UNBOUNDED, Problem, Strides, Tensors, strides_like
+
+MAX_RESIDENT_DEPTH = 256
+CHUNK_DEPTH = 128
+MAX_WIDTH = 256
+MAX_TILE_SIDE = 256
+
+FLOATS = pointer(torch.float32)
+
+
+def _padded(dim: int) -> int:
+    return max(int(triton.next_power_of_2(dim)), 16)
+
+
+def _gradient_geometry(problem: Problem) -> list[tuple[tuple[int, ...], Strides]]:
+    per_key = (problem.batch, problem.kv_heads, problem.keys)
+    shapes = ((*problem.out_shape[:3], problem.head_dim), (*per_key, problem.head_dim), (*per_key, problem.value_dim))
+    given = (problem.query_strides, problem.key_strides, problem.value_strides)
+    return [(shape, strides_like(strides, shape)) for shape, strides in zip(shapes, given, strict=True)]
+
+
+def _mask_rows(problem: Problem) -> bool:
+    return problem.mask is not None and problem.mask.strides[2] != 0
+
+
+def _config(problem: Problem, card: Card, tile: Tile, layouts: list[Strides]) -> Config:
+    additive = problem.mask is not None and problem.mask.additive
+    widest = _padded(max(problem.head_dim, problem.value_dim))
+    return Config(
+        rows=tile.rows,
+        keys=tile.keys,
+        head_dim=problem.head_dim,
+        value_dim=problem.value_dim,
+        depth=_padded(problem.head_dim) if problem.head_dim <= MAX_RESIDENT_DEPTH else CHUNK_DEPTH,
+        width=min(_padded(problem.value_dim), MAX_WIDTH),
+        has_left=problem.left != UNBOUNDED,
+        has_right=problem.right != UNBOUNDED,
+        bottom_right=problem.bottom_right,
+        softcap=problem.softcap > 0,
+        mask_rows=_mask_rows(problem),
+        additive=additive,
+        natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
+        wide_offsets=any(strides[2] * MAX_TILE_SIDE + strides[3] * widest >= 2**31 for strides in layouts),
+        emulate_bfloat16=card.is_interpreter and problem.dtype == torch.bfloat16,
+    )
+
+
+def _mask_layout(problem: Problem) -> Layout | None:
+    return problem.mask and layout(problem.mask.strides, problem.mask.dtype, vectors=_mask_rows(problem))
+
+
+def _program(
+    kernel: object,
+    problem: Problem,
+    card: Card,
+    tile: Tile,
+    blocks: int,
+    outputs: list[PerCall | None],
+    *extra: Strides,
+) -> Program:
+    starts = None if problem.sequences is None else pointer(torch.int32, aligned=False)
+    inputs = [
+        *[pointer(problem.dtype, problem.aligned)] * 3,
+        problem.mask and pointer(problem.mask.dtype, problem.mask.aligned),
+        None if problem.slope_strides is None else pointer(torch.float32, aligned=False),
+        starts,
+        starts,
+        pointer(torch.int32, aligned=False) if problem.dropout_p else None,
+    ]
+    strides = [problem.query_strides, problem.key_strides, problem.value_strides, problem.out_strides, *extra]
+    rule = Rule(
+        float(problem.scale),
+        float(problem.softcap),
+        problem.left,
+        problem.right,
+        dropout.threshold(problem.dropout_p),
+        dropout.rescale(problem.dropout_p),
+        _mask_layout(problem),
+        problem.slope_strides,
+    )
+    fixed = [
+        tuple(layout(each, problem.dtype) for each in strides),
+        Shape(problem.heads, problem.group, problem.queries, problem.keys, problem.sequences or problem.batch),
+        rule,
+        Constant(_config(problem, card, tile, strides)),
+    ]
+    return Program(kernel, blocks, inputs + outputs, fixed, {"num_warps": tile.warps, "num_stages": tile.stages})
+
+
+def _blocks(problem: Problem, length: int, size: int) -> int:
+    """Per head. `find_block` has the same count."""
+    if problem.sequences is None:
+        return problem.batch * int(triton.cdiv(length, size))
+    return length // size + problem.sequences
+
+
+def forward_program(problem: Problem, card: Card, tile: Tile) -> Program:
+    blocks = _blocks(problem, problem.queries, tile.rows) * problem.heads * triton.cdiv(problem.value_dim, MAX_WIDTH)
+    outputs = [pointer(problem.dtype), FLOATS if problem.needs_lse or problem.needs_grad else None]
+    return _program(forward.attention, problem, card, tile, blocks, outputs)
+
+
+def query_grad_program(problem: Problem, card: Card, tile: Tile) -> Program:
+    blocks, data = _blocks(problem, problem.queries, tile.rows) * problem.heads, pointer(problem.dtype)
+    outputs = [data, FLOATS, data, FLOATS if problem.needs_lse else None, FLOATS, data]
+    return _program(backward.query_gradient, problem, card, tile, blocks, outputs, _gradient_geometry(problem)[0][1])
+
+
+def key_grad_program(problem: Problem, card: Card, tile: Tile) -> Program:
+    blocks, data = _blocks(problem, problem.keys, tile.keys) * problem.kv_heads, pointer(problem.dtype)
+    strides = [strides for _, strides in _gradient_geometry(problem)[1:]]
+    return _program(backward.key_gradient, problem, card, tile, blocks, [data, FLOATS, data, data], *strides)
+
+
+PROGRAMS: dict[str, Callable[[Problem, Card, Tile], Program]] = {
+    "forward": forward_program,
+    "query_grad": query_grad_program,
+    "key_grad": key_grad_program,
+}
+
+
+def choose_tile(kernel: str, problem: Problem, card: Card) -> Tile:
+    padded_dim = _padded(max(problem.head_dim, problem.value_dim))
+    return first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem))
+
+
+def _load(kernel: str, problem: Problem, card: Card) -> Launch:
+    *larger, smallest = shrinking(choose_tile(kernel, problem, card))
+    for tile in larger:
+        try:
+            return PROGRAMS[kernel](problem, card, tile).load(card, problem.device)
+        except OutOfResources:
+            continue
+    return PROGRAMS[kernel](problem, card, smallest).load(card, problem.device)
+
+
+def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Callable[[], Tensor]:
+    empty = functools.partial(torch.empty_strided, shape, strides, dtype=problem.dtype, device=problem.device)
+    # Nobody has checked that the starts of a packed call cover every token.
+    return empty if problem.sequences is None else lambda: empty().zero_()
+
+
+def prepare(problem: Problem, card: Card) -> Forward:
+    launch = _load("forward", problem, card)
+    new_output = _allocator(problem, problem.out_shape, problem.out_strides)
+    wants_lse = problem.needs_lse or problem.needs_grad
+
+    def run(tensors: Tensors) -> Result:
+        result = new_output(), new_lse(problem) if wants_lse else None
+        launch(*tensors, *result)
+        return result
+
+    return run
+
+
+def prepare_backward(problem: Problem, card: Card) -> Backward:
+    query_launch, key_launch = _load("query_grad", problem, card), _load("key_grad", problem, card)
+    allocators = [_allocator(problem, *geometry) for geometry in _gradient_geometry(problem)]
+    new_output = _allocator(problem, problem.out_shape, problem.out_strides)
+
+    def like_output(tensor: Tensor) -> Tensor:
+        fits = tensor.stride() == problem.out_strides and tensor.data_ptr() % 16 == 0
+        return tensor if fits else new_output().copy_(tensor)
+
+    def run(tensors: Tensors, upstream: Upstream) -> Gradients:
+        query_grad, key_grad, value_grad = (allocate() for allocate in allocators)
+        out, out_grad = like_output(upstream.out), like_output(upstream.out_grad)
+        lse_grad = None
+        if problem.needs_lse:
+            lse_grad = (
+                new_lse(problem).zero_() if upstream.lse_grad is None else new_lse(problem).copy_(upstream.lse_grad)
+            )
+        stats = upstream.lse.new_empty(3 * upstream.lse.numel())
+        query_launch(*tensors, out, upstream.lse, out_grad, lse_grad, stats, query_grad)
+        key_launch(*tensors, out_grad, stats, key_grad, value_grad)
+        return query_grad, key_grad, value_grad, None
+
+    return run

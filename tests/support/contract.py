@@ -1,0 +1,173 @@
+"""Run a call on one pinned kernel, and hold it to the tolerance."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+import aule_kernels as aule
+from aule_kernels import dispatch, dropout, routing
+from aule_kernels.backends import cpu, triton
+from aule_kernels.backends import torch as torch_backend
+from aule_kernels.backends.base import Kernel
+from aule_kernels.problem import Options, Tensors, describe, dtype_name, needs_grad
+from aule_kernels.reference import plain_attention
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    backend: str
+    kernel: Kernel
+    device: str
+
+    def __str__(self):
+        return f"{self.backend}-{self.kernel.name}-{self.device}"
+
+    @property
+    def slow(self):
+        """Interpreted, or on a software driver."""
+        return not GPU and self.backend in ("triton", "vulkan")
+
+    @contextlib.contextmanager
+    def pinned(self, **settings):
+        dispatch.forget_routes()
+        settings = {"backend": self.backend, "fallback": False, "vulkan_max_head_dim": 256} | settings
+        only_this = mock.patch.object(routing.BACKENDS[self.backend], "kernels", lambda *_: (self.kernel,))
+        with only_this, aule.configure(**settings) as in_force:
+            yield in_force
+        dispatch.forget_routes()
+
+    def moved(self, tensors):
+        return Tensors(*(t if t is None or t.device.type == self.device else t.to(self.device) for t in tensors))
+
+    def run(self, tensors, options, may_refuse=False):
+        """If it declares a refusal, check that it does refuse, and return the fallback's result."""
+        tensors = self.moved(tensors)
+        problem = describe(tensors, options, needs_grad(tensors))
+        with self.pinned() as settings:
+            refusals = routing.BACKENDS[self.backend].refusals(problem, settings)
+            refusals = refusals or self.kernel.refusals(problem, settings)
+            if refusals:
+                with pytest.raises(aule.AuleError) as refusal:
+                    dispatch.dispatch(tensors, options)
+                assert all(reason in str(refusal.value) for reason in refusals)
+            else:
+                with aule.record() as report:
+                    result = dispatch.dispatch(tensors, options)
+                assert report.kernels == ({} if problem.empty else {f"{self.backend}/{self.kernel.name}": 1})
+                return result
+        assert may_refuse, f"{self} must take {problem}, but: {refusals}"
+        with aule.configure(backend=self.backend), aule.record() as report:
+            result = dispatch.dispatch(tensors, options)
+        assert sum(report.calls.values()) == (not problem.empty)
+        return result
+
+
+def _param(target, *values, marks=()):
+    needs_gpu = [pytest.mark.gpu] if target.device == "cuda" else []
+    name = "-".join([str(target), *map(dtype_name, values)])
+    return pytest.param(target, *values, id=name, marks=[*needs_gpu, *marks])
+
+
+HOPPER = Target("triton", triton.HOPPER, "cuda")
+PORTABLE = Target("triton", triton.PORTABLE, DEVICE)
+NUMPY = Target("cpu", cpu.NUMPY, "cpu")
+TILES = Target("torch", torch_backend.TILES, DEVICE)
+FUSED = Target("torch", torch_backend.FUSED, DEVICE)
+TARGETS = [HOPPER, PORTABLE, NUMPY, TILES, FUSED]
+if GPU and torch.cuda.get_device_capability() != (9, 0):
+    TARGETS.remove(HOPPER)
+
+every_target = pytest.mark.parametrize("target", [_param(target) for target in TARGETS])
+every_target_and_dtype = pytest.mark.parametrize(
+    ("target", "dtype"),
+    [_param(target, dtype) for target in TARGETS for dtype in target.kernel.dtypes if dtype in DTYPES],
+)
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype)
+
+
+def inputs(dtype, queries, keys, head_dim=64, *, batch=1, heads=1, kv_heads=None, value_dim=None):
+    """Unit-normal, and laid out as models pass them."""
+    sizes = (
+        (queries, heads, head_dim),
+        (keys, kv_heads or heads, head_dim),
+        (keys, kv_heads or heads, value_dim or head_dim),
+    )
+    return Tensors(*(normal(batch, *size, dtype=dtype).transpose(1, 2) for size in sizes))
+
+
+def with_dropout(tensors):
+    return tensors._replace(seed=dropout.draw_seed(tensors.query.device))
+
+
+def largest_error(got, want):
+    error = (got.detach().to(want.device).double() - want.detach()).abs()
+    return float(error.max()) if error.numel() else 0.0
+
+
+def rounding_step(want, dtype):
+    peak = float(want.detach().abs().max()) if want.numel() else 0.0
+    return max(peak, torch.finfo(dtype).tiny) * torch.finfo(dtype).eps
+
+
+def assert_within_tolerance(got, want, plain, factor=2, out=None):
+    """At most `factor` times the error of plain attention in the same dtype, or one rounding step of the output.
+
+    In fp32 both errors are a few rounding steps, and their ratio is noise, so the floor is 16 steps.
+    """
+    assert got.shape == want.shape
+    assert got.dtype == plain.dtype
+    floor = max(rounding_step(each, got.dtype) for each in (want, want if out is None else out))
+    floor *= 16 if got.dtype == torch.float32 else 1
+    plain_error = largest_error(plain, want)
+    allowed = max(factor * plain_error if plain_error < float("inf") else 0, floor)
+    error = largest_error(got, want)
+    assert error <= allowed, f"error {error:.2e}, allowed {allowed:.2e}, plain {plain_error:.2e}"
+
+
+def assert_matches_reference(result, tensors, options):
+    out, lse = result
+    tensors = Tensors(*(t if t is None else t.detach().to(DEVICE) for t in tensors))
+    want, want_lse = plain_attention(tensors, options)
+    assert_within_tolerance(out, want, plain_attention(tensors, options, tensors.query.dtype)[0])
+    if options.return_lse:
+        assert lse.dtype == torch.float32
+        torch.testing.assert_close(lse.to(DEVICE).double(), want_lse, rtol=1e-5, atol=1e-4)
+
+
+def check(target, tensors, may_refuse=False, **options):
+    options = Options(**options)
+    result = target.run(tensors, options, may_refuse)
+    assert_matches_reference(result, tensors, options)
+    return result[0]
+
+
+def check_gradients(target, tensors, may_refuse=False, **options):
+    options = Options(**options)
+    tensors = target.moved(tensors)
+    learned = 4 if tensors.mask is not None and tensors.mask.requires_grad else 3
+    out_grad = normal(*tensors.query.shape[:3], tensors.value.shape[3], dtype=tensors.query.dtype).to(target.device)
+    lse_grad = normal(*tensors.query.shape[:3]).to(target.device)
+
+    def differentiate(attend, dtype=None):
+        leaves = [t.detach().to(dtype or t.dtype).requires_grad_() for t in tensors[:learned]]
+        out, lse = attend(Tensors(*leaves, *tensors[learned:]))
+        loss = (out * out_grad.to(out.dtype)).double().sum()
+        if options.return_lse:
+            loss = loss + (lse.nan_to_num(neginf=0).double() * lse_grad).sum()
+        return out, *torch.autograd.grad(loss, leaves)
+
+    got = differentiate(lambda leaves: target.run(leaves, options, may_refuse))
+    want = differentiate(lambda leaves: plain_attention(leaves, options), torch.float64)
+    plain = differentiate(lambda leaves: plain_attention(leaves, options, tensors.query.dtype))
+    for factor, *results in zip((2, 3, 3, 3, 3), got, want, plain, strict=False):
+        assert_within_tolerance(*results, factor, out=want[0])

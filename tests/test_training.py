@@ -1,0 +1,118 @@
+"""Gradients, and the options beyond masks, on every kernel."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from support.contract import (
+    FUSED,
+    HOPPER,
+    check,
+    check_gradients,
+    every_target_and_dtype,
+    inputs,
+    normal,
+    with_dropout,
+)
+
+from aule_kernels.problem import Options
+
+pytestmark = every_target_and_dtype
+
+
+def limited(target):
+    return target in (HOPPER, FUSED) or not target.kernel.trains
+
+
+def declines_gradients(target):
+    return not target.kernel.trains or (target is FUSED and target.device == "cpu")
+
+
+def packed(tensors, query_lengths, key_lengths):
+    starts = [
+        torch.tensor([0, *itertools.accumulate(each)], dtype=torch.int32) for each in (query_lengths, key_lengths)
+    ]
+    return tensors._replace(query_starts=starts[0], key_starts=starts[1])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("head_dim", [40, 128])
+def test_gradients(target, dtype, causal, head_dim):
+    tensors = inputs(dtype, 210, 270, head_dim, heads=2, kv_heads=1)
+    check_gradients(target, tensors, declines_gradients(target), causal=causal)
+
+
+def test_gradients_of_wide_and_unequal_heads(target, dtype):
+    check_gradients(target, inputs(dtype, 70, 90, 256, value_dim=160), declines_gradients(target))
+
+
+@pytest.mark.parametrize("kind", ["bool", "padding", "lowest", "learned"])
+def test_gradients_under_a_mask(target, dtype, kind):
+    allowed = torch.rand(2, 1, 80, 150) > 0.4
+    allowed[0, 0, 3] = False
+    mask = {
+        "bool": allowed,
+        "padding": allowed[:, :, :1],
+        "lowest": torch.where(allowed, 0, -30000 if dtype == torch.float16 else torch.finfo(dtype).min).to(dtype),
+        "learned": normal(2, 80, 150, dtype=dtype).requires_grad_(),
+    }[kind]
+    declined = declines_gradients(target) or kind == "learned" or (target is FUSED and kind == "lowest")
+    check_gradients(target, inputs(dtype, 80, 150, batch=2, heads=2)._replace(mask=mask), declined)
+
+
+def test_gradients_through_the_log_sum_exp(target, dtype):
+    check_gradients(target, inputs(dtype, 80, 150), limited(target), return_lse=True)
+
+
+@pytest.mark.parametrize("window", [(0, 0), (70, 0), (150, 20), (-1, 9), (9, -1)])
+@pytest.mark.parametrize("bottom_right", [False, True])
+def test_windows(target, dtype, window, bottom_right):
+    options = {"window_left": window[0], "window_right": window[1], "bottom_right": bottom_right}
+    check_gradients(target, inputs(dtype, 330, 290), limited(target), **options)
+
+
+def test_softcap_and_alibi(target, dtype):
+    tensors = inputs(dtype, 90, 140, batch=2, heads=2)
+    check_gradients(target, tensors, limited(target), softcap=1.5)
+    check_gradients(target, tensors._replace(slopes=torch.rand(2, 2) / 8), limited(target), softcap=50.0)
+
+
+def test_dropout_is_the_same_in_both_passes(target, dtype):
+    """With V = I the output is the dropped weights, and so is the gradient of V, transposed."""
+    tensors = with_dropout(target.moved(inputs(dtype, 64, 64, heads=2)))
+    identity = torch.eye(64, dtype=dtype, device=target.device).repeat(1, 2, 1, 1)
+    value = identity.clone().requires_grad_()
+    out, _ = target.run(tensors._replace(value=value), Options(dropout_p=0.3), limited(target))
+    out.backward(identity)
+    assert torch.equal(out == 0, value.grad.mT == 0)
+    assert 0.27 < float((out == 0).float().mean()) < 0.33
+
+
+def test_packed_sequences_with_empty_ones(target, dtype):
+    query_lengths, key_lengths = [0, 130, 1, 5, 0, 64], [3, 200, 1, 0, 0, 64]
+    tensors = packed(inputs(dtype, sum(query_lengths), sum(key_lengths), heads=2), query_lengths, key_lengths)
+    check(target, tensors, limited(target), bottom_right=True, return_lse=True)
+    check_gradients(target, tensors, limited(target), bottom_right=True, causal=True)
+
+
+def test_random_combinations(target, dtype, full):
+    draw = random.Random(f"{target.backend}{dtype}")
+    for _ in range(12 if full and target.backend != "triton" else 3):
+        kv_heads, group, entries = draw.randint(1, 2), draw.randint(1, 2), draw.randint(1, 3)
+        lengths = [[draw.choice([0, 1, draw.randint(2, 150)]) for _ in range(entries)] for _ in range(2)]
+        is_packed = draw.random() < 0.5
+        queries, keys = (sum(each) if is_packed else max(each) + 1 for each in lengths)
+        shape = {"batch": 1 if is_packed else entries, "heads": kv_heads * group, "kv_heads": kv_heads}
+        tensors = inputs(dtype, queries, keys, draw.choice([16, 40]), **shape)
+        options = {
+            "causal": draw.random() < 0.4,
+            "window_left": draw.choice([-1, draw.randint(0, 80)]),
+            "softcap": draw.choice([0.0, 4.0]),
+            "dropout_p": draw.choice([0.0, 0.2]),
+            "bottom_right": is_packed or draw.random() < 0.5,
+        }
+        tensors = packed(tensors, *lengths) if is_packed else tensors
+        tensors = with_dropout(tensors) if options["dropout_p"] else tensors
+        tensors = tensors._replace(slopes=draw.choice([None, torch.rand(kv_heads * group) / 8]))
+        check_gradients(target, tensors, limited(target), **options)
