@@ -1,0 +1,1 @@
+"""Other libraries' attention, on Aule. Each library is imported on first use."""

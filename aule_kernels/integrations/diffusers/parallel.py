@@ -1,0 +1,78 @@
+"""Our kernels inside diffusers' own Ulysses and ring attention."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aule_kernels.errors import UnsupportedError
+from aule_kernels.ops import attend
+from aule_kernels.problem import Options, Tensors, needs_grad
+from aule_kernels.sdpa import autocast
+from aule_kernels.settings import Layer
+
+
+def _template() -> Any:
+    from diffusers.models import attention_dispatch
+
+    return getattr(attention_dispatch, "_templated_context_parallel_attention", None)
+
+
+def can_run(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The template is private to diffusers, and its backward pass is diffusers' own."""
+    return _template() is not None and not needs_grad(Tensors(query, key, value))
+
+
+def _shard_attention(
+    layer: Layer,
+    ctx: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    _save_ctx: bool = True,
+    _parallel_config: object = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    # Collectives return wrappers whose data has yet to arrive.
+    arrived = (tensor.wait() if hasattr(tensor, "wait") else tensor for tensor in (query, key, value))
+    tensors = Tensors(*autocast(*(tensor.transpose(1, 2) for tensor in arrived), attn_mask))
+    out, lse = attend(tensors, Options(is_causal, scale, return_lse=return_lse), layer)
+    return (out.transpose(1, 2), lse.transpose(1, 2)) if return_lse and lse is not None else out.transpose(1, 2)
+
+
+def attention(
+    layer: Layer,
+    config: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Any:
+    if dropout_p:
+        raise UnsupportedError("Attention dropout is not supported under context parallelism.")
+    if mask is not None and config.context_parallel_config.ring_degree > 1:
+        # Every rank must reach the same verdict, or the others would wait for it for ever.
+        hides = (~mask if mask.dtype == torch.bool else mask != 0).any().int()
+        torch.distributed.all_reduce(hides, group=config.context_parallel_config._flattened_mesh.get_group())
+        if hides:
+            raise UnsupportedError(
+                "diffusers' ring attention does not pass the mask round with the keys, so a padded prompt would "
+                "give a wrong result. Use ulysses_degree instead, or prompts without padding."
+            )
+        mask = None
+    return _template()(
+        *(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa),
+        forward_op=functools.partial(_shard_attention, layer),
+        backward_op=None,
+        _parallel_config=config,
+    )

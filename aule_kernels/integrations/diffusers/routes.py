@@ -1,0 +1,122 @@
+"""Two ways to take over the attention calls that a function makes."""
+
+import functools
+import inspect
+import logging
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from aule_kernels.backends.torch import stock_sdpa
+from aule_kernels.errors import say_once
+from aule_kernels.integrations.diffusers import parallel
+from aule_kernels.sdpa import sdpa
+from aule_kernels.settings import Layer
+
+Function = Callable[..., Any]
+
+ATTENTION_NAMES = frozenset({"scaled_dot_product_attention", "dispatch_attention_fn"})
+
+
+def names_used(function: object) -> set[str]:
+    def walk(code: types.CodeType) -> set[str]:
+        return set(code.co_names).union(*(walk(inner) for inner in code.co_consts if inspect.iscode(inner)))
+
+    return walk(inspect.unwrap(function).__code__) if inspect.isfunction(function) else set()
+
+
+class _CatchSdpa(TorchFunctionMode):
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.layer = layer
+        self.caught = False
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not stock_sdpa:
+            return func(*args, **(kwargs or {}))
+        self.caught = True
+        return sdpa(self.layer, *args, **(kwargs or {}))
+
+
+def run_watched(name: str, layer: Layer, function: Function, *args: Any, **kwargs: Any) -> Any:
+    """The general route: right for any code, but every torch call in it takes a few microseconds more."""
+    with _CatchSdpa(layer) as mode:
+        result = function(*args, **kwargs)
+    if not torch.compiler.is_compiling() and not mode.caught:
+        message = "makes no softmax-attention call that can be taken over (slicing and linear attention make none)"
+        say_once(logging.WARNING, f"{name} {message}, so it runs as before.")
+    return result
+
+
+def _dispatcher(stock: Function, layer: Layer) -> Function:
+    """Stands for diffusers' dispatch_attention_fn, whose layout is (batch, length, heads, head_dim)."""
+
+    def dispatch_attention_fn(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        attention_kwargs: dict[str, Any] | None = None,
+        *,
+        backend: object = None,
+        parallel_config: Any = None,
+        **unknown: Any,
+    ) -> Any:
+        options = (dropout_p, is_causal, scale, enable_gqa)
+        if (
+            attention_kwargs
+            or unknown
+            or not (attn_mask is None or isinstance(attn_mask, Tensor))
+            or (parallel_config is not None and not parallel.can_run(query, key, value))
+        ):
+            arguments = (query, key, value, attn_mask, *options, attention_kwargs)
+            unknown.update(backend=backend, parallel_config=parallel_config)
+            return run_watched("diffusers' attention back end", layer, stock, *arguments, **unknown)
+        if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
+            attn_mask = attn_mask[:, None, None]
+        if parallel_config is not None:
+            return parallel.attention(layer, parallel_config, query, key, value, attn_mask, *options)
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        return sdpa(layer, query, key, value, attn_mask, *options).transpose(1, 2)
+
+    return dispatch_attention_fn
+
+
+def rebound(owner: type, layer: Layer) -> Function | None:
+    """The fast route: a processor's own `__call__`, with Aule behind the two names that it calls attention by.
+
+    The copy shares the original's code, so it stays right as diffusers changes. None if the processor is not
+    diffusers' own, or could reach attention some other way.
+    """
+    call = inspect.getattr_static(owner, "__call__")
+    if not inspect.isfunction(call) or hasattr(call, "__wrapped__") or not call.__module__.startswith("diffusers."):
+        return None
+    names, scope = names_used(call), call.__globals__
+    helpers = [scope.get(name) or inspect.getattr_static(owner, name, None) for name in names - ATTENTION_NAMES]
+    if not names & ATTENTION_NAMES or names & {"functional", "super"}:
+        return None
+    if any(names_used(getattr(helper, "__func__", helper)) & ATTENTION_NAMES for helper in helpers):
+        return None
+
+    # Without __name__, or torch.compile would look these names up in the real module.
+    scope = {name: value for name, value in scope.items() if name != "__name__"}
+    if "scaled_dot_product_attention" in names:
+        if scope.get("F") is not torch.nn.functional:
+            return None
+        ours = {"scaled_dot_product_attention": functools.partial(sdpa, layer)}
+        scope["F"] = types.SimpleNamespace(**(vars(torch.nn.functional) | ours))
+    if "dispatch_attention_fn" in names:
+        if "dispatch_attention_fn" not in scope:
+            return None
+        scope["dispatch_attention_fn"] = _dispatcher(scope["dispatch_attention_fn"], layer)
+    copy = types.FunctionType(call.__code__, scope, call.__name__, call.__defaults__, call.__closure__)
+    copy.__kwdefaults__ = call.__kwdefaults__
+    return copy

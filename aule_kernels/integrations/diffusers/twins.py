@@ -1,0 +1,60 @@
+"""A processor's twin: the same state and the same code, with its attention on Aule."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+
+from aule_kernels.errors import InputError
+from aule_kernels.integrations.diffusers.routes import rebound, run_watched
+from aule_kernels.settings import Layer
+
+_ORIGINAL = "_aule_original"
+
+
+def _scores_are_skipped() -> bool:
+    """Layer skipping watches for torch's SDPA, to return the values in its place. It must see the call."""
+    for index in range(torch._C._len_torch_function_stack()):
+        if type(torch._C._get_function_stack_at(index)).__name__ == "AttentionScoreSkipFunctionMode":
+            return True
+    return False
+
+
+@functools.cache
+def _twin_class(owner: type, layer: Layer) -> type:
+    stock, fast, name = owner.__call__, rebound(owner, layer), owner.__name__
+
+    @functools.wraps(stock)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _scores_are_skipped():
+            return stock(self, *args, **kwargs)
+        if fast is not None:
+            return fast(self, *args, **kwargs)
+        return run_watched(name, layer, stock, self, *args, **kwargs)
+
+    # diffusers drops every keyword that this signature lacks, and reads it anew on each call.
+    call.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    members = {
+        "__slots__": (_ORIGINAL,),
+        "__call__": call,
+        # diffusers looks processors up by their exact class, and makes new ones from it.
+        "__class__": property(lambda self: owner),
+        "__reduce_ex__": lambda self, protocol: (twin_of, (original_of(self), layer)),
+    }
+    return type(f"Aule{name}", (owner,), members)
+
+
+def original_of(processor: Any) -> Any:
+    return getattr(processor, _ORIGINAL) if hasattr(type(processor), _ORIGINAL) else processor
+
+
+def twin_of(processor: Any, layer: Layer) -> Any:
+    """It shares the original's attributes, so weights, scales and state-dict keys are the original's."""
+    original = original_of(processor)
+    if inspect.isroutine(original) or isinstance(original, functools.partial):
+        raise InputError(f"An attention processor must be an instance of a class, not {original!r}.")
+    twin: Any = object.__new__(_twin_class(type(original), layer))
+    object.__setattr__(twin, "__dict__", original.__dict__)
+    object.__setattr__(twin, _ORIGINAL, original)
+    return twin

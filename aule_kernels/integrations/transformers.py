@@ -1,0 +1,82 @@
+"""Aule as an attention implementation of transformers."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aule_kernels import dropout as dropout_hash
+from aule_kernels.errors import UnsupportedError
+from aule_kernels.ops import attend
+from aule_kernels.problem import Options, Tensors
+from aule_kernels.sdpa import autocast
+from aule_kernels.settings import Layer, make_layer
+
+# Keywords that change the result and that we do not implement. Any other is bookkeeping, or is in the mask.
+_REFUSED = {
+    "output_attentions": "attention weights, which a fused kernel never forms",
+    "head_mask": "head masks",
+    "cache": "paged caches",
+    "block_table": "paged caches",
+    "indices": "sparse key indices",
+    "block_indices": "sparse key indices",
+}
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _attention(
+    layer: Layer,
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    for name, feature in _REFUSED.items():
+        if kwargs.get(name) is not None and kwargs[name] is not False:
+            raise UnsupportedError(f'attn_implementation="aule" does not support {feature} ({name}). Use "eager".')
+    mask = attention_mask
+    # transformers leaves the mask out when it is the plain causal one, or hides nothing from a single query.
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = bool(causal and mask is None and query.shape[2] > 1)
+    if mask is not None and mask.ndim == 4:
+        mask = mask[..., : key.shape[2]]
+    if position_bias is not None:
+        mask = _with_bias(mask, position_bias)
+
+    seed = dropout_hash.draw_seed(query.device) if dropout else None
+    scale = None if scaling is None else float(scaling)
+    options = Options(
+        causal, scale, softcap=float(softcap or 0), dropout_p=float(dropout), return_lse=s_aux is not None
+    )
+    out, lse = attend(Tensors(*autocast(query, key, value, mask))._replace(seed=seed), options, layer)
+    if s_aux is not None and lse is not None:
+        # A sink is one more key for each head, with that score and a zero value.
+        out = (out * torch.sigmoid(lse - s_aux.view(1, -1, 1))[..., None]).to(out.dtype)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def register_transformers(**settings: object) -> None:
+    """Make `attn_implementation="aule"` available. Calling it again changes the settings."""
+    try:
+        from transformers import AttentionInterface
+        from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+    except ImportError as error:
+        raise UnsupportedError(f"register_transformers needs transformers 4.53 or later: {error}") from error
+    AttentionInterface.register("aule", functools.partial(_attention, make_layer(settings)))
+    # Without this, transformers would pass no mask at all.
+    AttentionMaskInterface.register("aule", sdpa_mask)
