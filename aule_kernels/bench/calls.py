@@ -1,0 +1,93 @@
+"""Single attention calls against torch's SDPA."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import aule_kernels as aule
+from aule_kernels.backends.torch import stock_sdpa
+from aule_kernels.bench import timing
+from aule_kernels.bench.workloads import Workload
+from aule_kernels.errors import UnsupportedError
+from aule_kernels.problem import Options, Tensors
+from aule_kernels.reference import plain_attention
+
+CHECKED_ROWS = 64
+PEERS: dict[str, Callable[[], Any]] = {
+    "default": contextlib.nullcontext,
+    "flash": lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    workload: str
+    kernel: str
+    seconds: float
+    torch_seconds: float
+    ratio: float
+    tflops: float
+    error: float
+    # With the host's time: what an eager model pays. None where that is what `seconds` already is.
+    eager_seconds: float | None
+    torch_eager_seconds: float | None
+
+
+def checked_error(out: Tensor, tensors: Tensors) -> float:
+    """The largest error against float64, over rows spread through the first and last heads.
+
+    Raises if it is above twice that of plain attention in the same dtype: a wrong kernel gets no time.
+    """
+    rows = torch.linspace(0, out.shape[2] - 1, CHECKED_ROWS).long().to(out.device)
+    errors = []
+    for end in (slice(1), slice(-1, None)):
+        query, key, value = (tensor[end, end].cpu() for tensor in (tensors.query[:, :, rows], *tensors[1:3]))
+        sample = Tensors(query, key, value, None if tensors.mask is None else tensors.mask[end].cpu())
+        want, plain = (plain_attention(sample, Options(), dtype)[0] for dtype in (torch.float64, out.dtype))
+        error, plain_error = (float((got.cpu() - want).abs().max()) for got in (out[end, end, rows], plain))
+        floor = torch.finfo(out.dtype).eps * float(want.abs().max()) * (16 if out.dtype == torch.float32 else 1)
+        if not error <= max(2 * plain_error, floor):
+            raise UnsupportedError(
+                f"Wrong result: the error is {error:.1e}, and plain attention's is {plain_error:.1e}."
+            )
+        errors.append(error)
+    return max(errors)
+
+
+def measure(workload: Workload, device: torch.device, sharpness: float = 1, peer: str = "default") -> Measurement:
+    """Under the settings in force."""
+    tensors = workload.tensors(device, sharpness)
+    query, key, value, mask = tensors[:4]
+    runners = {
+        "aule": lambda: aule.scaled_dot_product_attention(query, key, value, mask),
+        "torch": lambda: stock_sdpa(query, key, value, mask),
+    }
+    with torch.no_grad(), PEERS[peer]():
+        with aule.record() as report:
+            error = checked_error(runners["aule"](), tensors)
+        try:
+            runners["torch"]()
+        except RuntimeError as refusal:
+            raise UnsupportedError(f"torch's {peer} kernel does not take this call.") from refusal
+        eager: dict[str, float] = {}
+        if device.type == "cuda" and "vulkan" not in report.calls:  # a graph cannot hold Vulkan's work
+            times = timing.race_on_gpu(runners, device)
+            eager = timing.race(runners, device, rounds=5) if times["torch"] < timing.SHORT_SECONDS else times
+        else:
+            times = timing.race(runners, device)
+    return Measurement(
+        workload.name,
+        next(iter(report.kernels)),
+        times["aule"],
+        times["torch"],
+        ratio=times["torch"] / times["aule"],
+        tflops=workload.flops / times["aule"] / 1e12,
+        error=error,
+        eager_seconds=eager.get("aule"),
+        torch_eager_seconds=eager.get("torch"),
+    )

@@ -1,0 +1,124 @@
+"""Time real models' attention calls, or their whole steps, against torch."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+import aule_kernels as aule
+from aule_kernels.bench import calls, models, workloads
+from aule_kernels.cli.devices import device_name, pick_device
+from aule_kernels.errors import InputError, UnsupportedError
+
+Jobs = dict[str, Callable[[], Any]]
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.4g}"
+
+
+_CALL_COLUMNS: dict[str, Callable[[Any], str]] = {
+    "Workload": lambda row: row.workload,
+    "Kernel": lambda row: row.kernel,
+    "Aule ms": lambda row: _milliseconds(row.seconds),
+    "torch ms": lambda row: _milliseconds(row.torch_seconds),
+    "Ratio": lambda row: f"{row.ratio:.2f}x",
+    "With host": lambda row: f"{row.torch_eager_seconds / row.eager_seconds:.2f}x" if row.eager_seconds else "",
+    "TFLOP/s": lambda row: f"{row.tflops:.3g}",
+    "Error": lambda row: f"{row.error:.0e}",
+}
+_STEP_COLUMNS: dict[str, Callable[[Any], str]] = {
+    "Model": lambda row: row.model,
+    "Mode": lambda row: row.mode,
+    "Aule ms": lambda row: _milliseconds(row.seconds),
+    "Stock ms": lambda row: _milliseconds(row.stock_seconds),
+    "Ratio": lambda row: f"{row.ratio:.2f}x",
+    "Calls": lambda row: ", ".join(f"{name} {n} ({n / sum(row.calls.values()):.0%})" for name, n in row.calls.items()),
+    "Difference": lambda row: f"{row.difference:.0e}",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="workloads or models; or batch,heads,queries,keys,head_dim,dtype"
+    )
+    parser.add_argument("--backend", metavar="B", help="run on this back end alone, with fallback=False")
+    parser.add_argument("--device", help="a torch device; by default, the best")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--sharpness", type=float, default=1, metavar="X", help="multiply the queries by X")
+    parser.add_argument("--peer", choices=calls.PEERS, default="default", help="which of torch's kernels to race")
+    parser.add_argument("--models", action="store_true", help=f"time whole steps of {', '.join(models.MODELS)}")
+    parser.add_argument("--mode", choices=("eager", "compiled"), help="with --models, only this mode")
+
+
+def _call_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
+    if options.mode:
+        raise InputError("--mode goes with --models.")
+    standard = workloads.standard()
+    chosen = [workloads.parse(name) for name in options.names or standard]
+    chosen = [each.for_cpu() if device.type == "cpu" and each.name in standard else each for each in chosen]
+    return {
+        each.name: functools.partial(calls.measure, each, device, options.sharpness, options.peer) for each in chosen
+    }
+
+
+def _step_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
+    if options.sharpness != 1 or options.peer != "default":
+        raise InputError("--sharpness and --peer apply to single calls, not to --models.")
+    # On a CPU the others take minutes a step, and Flux takes 48 GB.
+    names = [name.strip().lower() for name in options.names] or (["sd15"] if device.type == "cpu" else models.MODELS)
+    if unknown := [name for name in names if name not in models.MODELS]:
+        raise InputError(f"Unknown model {unknown[0]!r}. The models are {', '.join(models.MODELS)}.")
+    modes = [options.mode] if options.mode else ["eager", "compiled"]
+    return {f"{name} {mode}": functools.partial(models.measure, name, mode, device) for name in names for mode in modes}
+
+
+def _run_jobs(jobs: Jobs) -> tuple[list[Any], dict[str, str]]:
+    """One that fails does not cost the results of the others."""
+    rows, failures = [], {}
+    errors = Console(stderr=True)
+    with Progress(console=errors, transient=True, auto_refresh=False, disable=not errors.is_terminal) as progress:
+        task = progress.add_task("", total=len(jobs))
+        for done, (name, job) in enumerate(jobs.items()):
+            progress.update(task, description=name, completed=done, refresh=True)
+            try:
+                rows.append(job())
+            except (UnsupportedError, torch.cuda.OutOfMemoryError) as error:
+                failures[name] = " ".join(str(error).split())
+    return rows, failures
+
+
+def run(options: argparse.Namespace) -> int:
+    device = pick_device(options.device)
+    jobs = (_step_jobs if options.models else _call_jobs)(options, device)
+    with aule.configure(**({"backend": options.backend, "fallback": False} if options.backend else {})):
+        rows, failures = _run_jobs(jobs)
+    mean = statistics.geometric_mean(row.ratio for row in rows) if rows else None
+    if options.json:
+        setup = {"device": device_name(device), "torch": torch.__version__, "geometric_mean": mean}
+        print(json.dumps({**setup, "results": list(map(dataclasses.asdict, rows)), "failures": failures}, indent=2))
+        return 1 if failures else 0
+
+    columns = _STEP_COLUMNS if options.models else _CALL_COLUMNS
+    columns = {title: cell for title, cell in columns.items() if any(map(cell, rows))}
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(cell(row) for cell in columns.values()))
+    print(f"{device_name(device)}, torch {torch.__version__}. A ratio above 1 means that Aule is faster.")
+    if device.type == "cpu" and not options.models:
+        print("On the CPU, the named workloads are cut to fp32, 2 heads and 4,096 tokens.")
+    if mean:
+        Console(width=max(Console().width, 110)).print(table)
+        print(f"Geometric mean: {mean:.2f}x")
+    for name, failure in failures.items():
+        print(f"{name}: {failure}")
+    return 1 if failures else 0

@@ -1,0 +1,122 @@
+"""Draw a picture with a pretrained model on Aule, and compare it with stock attention."""
+
+import argparse
+import inspect
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import aule_kernels as aule
+from aule_kernels.cli.devices import device_name, pick_device
+from aule_kernels.errors import InputError, UnsupportedError, summarise
+
+DEFAULT_MODEL = "google/ddpm-cifar10-32"
+DEFAULT_PROMPT = "a lighthouse on a cliff at sunset, oil painting"
+UNCONDITIONAL_STEPS = 30
+# A model that draws 32-pixel pictures fills a sheet with several, enlarged.
+SHEET_SIDE, SHEET_PIXELS, SMALL_PIXELS = 2, 512, 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, default=Path("aule-demo.png"), metavar="FILE")
+    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help="a diffusers model's name or folder")
+    parser.add_argument("--prompt", metavar="TEXT", help="for a text-to-image model")
+    parser.add_argument("--backend", metavar="B", help="auto, triton, vulkan, cpu or torch")
+    parser.add_argument("--steps", type=int, metavar="N", help="denoising steps; by default, the model's own")
+    parser.add_argument("--seed", type=int, default=0, metavar="N")
+
+
+def _check_output(path: Path) -> None:
+    """Before the work, so that none of it is lost."""
+    from PIL import Image
+
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
+        raise InputError(f"--output {path} must end in the extension of a picture format, such as .png or .jpg.")
+    existed = path.exists()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("ab").close()
+    except OSError as error:
+        raise InputError(f"--output {path} cannot be written: {error.strerror}.") from None
+    if not existed:
+        path.unlink()
+
+
+def _load(name: str, device: torch.device) -> Any:
+    import diffusers
+
+    diffusers.utils.logging.set_verbosity(diffusers.utils.logging.CRITICAL)
+    diffusers.utils.logging.disable_progress_bar()
+    dtype = torch.float32
+    if device.type != "cpu" and name != DEFAULT_MODEL:
+        dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
+    folder = Path(name).expanduser()
+    try:
+        pipe = diffusers.DiffusionPipeline.from_pretrained(folder if folder.is_dir() else name, torch_dtype=dtype)
+    except Exception as error:  # the hub's client alone raises a dozen unrelated kinds
+        if folder.is_dir():
+            raise InputError(f"The folder {name} does not load as a diffusers pipeline ({summarise(error)}).") from None
+        raise InputError(f"Could not download the model {name!r}; check its name and your connection.") from None
+    if isinstance(pipe, diffusers.DDPMPipeline):  # DDIM needs 30 steps where DDPM needs 1,000
+        pipe = diffusers.DDIMPipeline(pipe.unet, pipe.scheduler)
+    return pipe.to(device)
+
+
+def _arguments(pipe: Any, options: argparse.Namespace) -> dict[str, Any]:
+    if "prompt" in inspect.signature(pipe.__call__).parameters:
+        arguments = {"prompt": options.prompt or DEFAULT_PROMPT}
+    elif options.prompt:
+        raise InputError(f"{options.model} takes no prompt. Name a text-to-image model with --model.")
+    else:
+        small = np.max(pipe.unet.config.sample_size) <= SMALL_PIXELS
+        arguments = {"batch_size": SHEET_SIDE**2 if small else 1, "num_inference_steps": UNCONDITIONAL_STEPS}
+    return arguments | ({"num_inference_steps": options.steps} if options.steps else {})
+
+
+def _draw(pipe: Any, label: str, arguments: dict[str, Any], seed: int) -> tuple[NDArray[Any], float]:
+    pipe.set_progress_bar_config(disable=True)
+    pipe(**arguments | {"num_inference_steps": 1, "output_type": "np"})  # compile and warm up, off the clock
+    pipe.set_progress_bar_config(desc=label)
+    start = time.perf_counter()
+    images = pipe(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np").images
+    return images, time.perf_counter() - start
+
+
+def _save(images: NDArray[Any], path: Path) -> None:
+    from PIL import Image
+
+    rows = np.split(images, SHEET_SIDE) if len(images) == SHEET_SIDE**2 else [images]
+    sheet = Image.fromarray((np.vstack([np.hstack(row) for row in rows]) * 255).round().astype(np.uint8).squeeze())
+    zoom = max(SHEET_PIXELS // max(sheet.size), 1)
+    sheet.resize((sheet.width * zoom, sheet.height * zoom), Image.Resampling.LANCZOS).save(path)
+
+
+def run(options: argparse.Namespace) -> int:
+    settings = {"backend": options.backend} if options.backend else {}
+    aule.Settings(**settings)
+    if options.steps is not None and not 1 <= options.steps <= 1000:
+        raise InputError(f"--steps must be from 1 to 1000, not {options.steps}.")
+    try:
+        import diffusers  # noqa: F401
+    except ImportError:
+        raise UnsupportedError('The demo needs diffusers: `pip install "diffusers[torch]" transformers`.') from None
+    output = options.output.expanduser()
+    _check_output(output)
+    device = pick_device()
+    print(f"Drawing with {options.model} on {device_name(device)}", flush=True)
+    pipe = _load(options.model.strip(), device)
+    arguments = _arguments(pipe, options)
+
+    with aule.record() as report:
+        ours, our_seconds = _draw(aule.enable(pipe, **settings), "Aule ", arguments, options.seed)
+    _save(ours, output)
+    stock, stock_seconds = _draw(aule.disable(pipe), "Stock", arguments, options.seed)
+    print(f"\n{report}\n")
+    print(f"Time: {our_seconds:.1f} s with Aule, {stock_seconds:.1f} s with stock attention")
+    print(f"Largest difference from stock attention: {np.abs(ours - stock).max() * 255:.3g} of 255 levels")
+    print(f"Saved {output}")
+    return 0
