@@ -1,0 +1,28 @@
+"""ComfyUI's entry. It loads both packages under their own names, and leaves sys.path alone."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+
+def _load(name: str) -> ModuleType:
+    """A package that is already loaded is kept: a second copy would register its torch op twice."""
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, Path(__file__).parent / name / "__init__.py")
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+_load("aule_kernels")
+_pack = _load("comfyui_aule")
+
+NODE_CLASS_MAPPINGS = _pack.NODE_CLASS_MAPPINGS
+NODE_DISPLAY_NAME_MAPPINGS = _pack.NODE_DISPLAY_NAME_MAPPINGS
+WEB_DIRECTORY = "comfyui_aule/web"

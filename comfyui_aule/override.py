@@ -1,0 +1,76 @@
+"""The adapter between ComfyUI's attention contract and Aule."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import aule_kernels as aule
+
+KEY = "optimized_attention_override"
+
+Attention = Callable[..., Tensor]
+
+
+def _by_head(tensor: Tensor, head_dim: int) -> Tensor:
+    """SD3 passes its values already split into heads, beside flat queries."""
+    return (tensor if tensor.ndim == 4 else tensor.unflatten(2, (-1, head_dim))).transpose(1, 2)
+
+
+class Override:
+    """What ComfyUI calls in place of its attention. `previous` is the override that was there before."""
+
+    def __init__(self, previous: Attention | None = None) -> None:
+        self.previous: Attention | None = previous.previous if isinstance(previous, Override) else previous
+        self.reached = False
+
+    def __call__(
+        self,
+        func: Attention,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        mask: Tensor | None = None,
+        attn_precision: torch.dtype | None = None,
+        skip_reshape: bool = False,
+        skip_output_reshape: bool = False,
+        **kwargs: Any,
+    ) -> Tensor:
+        handed_back = False
+
+        def replaced() -> Tensor:
+            nonlocal handed_back
+            handed_back = True
+            # ComfyUI's own functions disagree about bool masks, and agree about additive ones.
+            bias = mask
+            if mask is not None and mask.dtype == torch.bool:
+                bias = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)
+            layout = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
+            arguments = {"mask": bias, "attn_precision": attn_precision, **layout, **kwargs}
+            if self.previous is not None:
+                return self.previous(func, q, k, v, heads, **arguments)
+            return func(q, k, v, heads, **arguments)
+
+        compiling = torch.compiler.is_compiling()
+        if not compiling:
+            self.reached = True
+        query, key, value = q, k, v
+        if not skip_reshape:
+            head_dim = q.shape[-1] // heads
+            query, key = _by_head(q, head_dim), _by_head(k, head_dim)
+            value = _by_head(v, v.shape[-1] // key.shape[1])
+        if key.shape[0] != query.shape[0]:  # one prompt for the whole batch
+            key, value = (tensor.expand(query.shape[0], -1, -1, -1) for tensor in (key, value))
+        # attn_precision asks for fp32 scores, which is what our kernels compute anyway.
+        out = aule.Host.attention(
+            query,
+            key,
+            value,
+            mask=mask[:, None] if mask is not None and mask.ndim == 3 else mask,
+            scale=kwargs.get("scale"),
+            replaced=None if compiling else replaced,
+        )
+        return out if handed_back or skip_output_reshape else out.transpose(1, 2).flatten(2)
