@@ -1,3 +1,4 @@
+import ctypes
 import os
 from pathlib import Path
 
@@ -10,9 +11,15 @@ if not torch.cuda.is_available():
 for name in [name for name in os.environ if name.startswith("AULE_") and not name.startswith("AULE_TEST_")]:
     del os.environ[name]
 
-from aule_kernels import dispatch, errors, routing, settings
+# With no GPU, a software driver runs the shaders. scripts/vulkan_tools.sh installs it.
+VULKAN_TOOLS = Path(__file__).parent.parent / ".cache/vulkan"
+if not torch.cuda.is_available() and VULKAN_TOOLS.exists():
+    ctypes.CDLL(str(VULKAN_TOOLS / "lib/libvulkan.so.1"))
+    os.environ["VK_DRIVER_FILES"] = str(next(VULKAN_TOOLS.glob("share/vulkan/icd.d/lvp_*.json")))
+    os.environ["VK_LAYER_PATH"] = str(VULKAN_TOOLS / "share/vulkan/explicit_layer.d")
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(VULKAN_TOOLS / "loader"), os.getenv("LD_LIBRARY_PATH")]))
 
-ROOT = Path(__file__).parent.parent
+from aule_kernels import dispatch, errors, routing, settings
 
 
 def pytest_addoption(parser):

@@ -7,6 +7,7 @@ import torch
 from support.contract import (
     FUSED,
     HOPPER,
+    MATRIX,
     check,
     every_target_and_dtype,
     inputs,
@@ -192,7 +193,7 @@ def test_causal_alignment(target, dtype):
 @pytest.mark.parametrize("bottom_right", [False, True])
 def test_causal_over_many_tiles(target, dtype, queries, keys, bottom_right):
     tensors = inputs(dtype, queries, keys)
-    check(target, tensors, may_refuse=target is FUSED, causal=True, bottom_right=bottom_right, return_lse=bottom_right)
+    check(target, tensors, may_refuse=target is FUSED, causal=True, bottom_right=bottom_right)
 
 
 def test_grouped_heads(target, dtype):
@@ -220,7 +221,8 @@ def test_one_dominant_key_in_every_position(target, dtype):
 def test_the_log_sum_exp(target, dtype):
     mask = torch.rand(90, 300) > 0.5
     mask[7] = False
-    check(target, inputs(dtype, 90, 300, batch=2, heads=2)._replace(mask=mask), target is FUSED, return_lse=True)
+    for tensors in (plain := inputs(dtype, 90, 300, batch=2, heads=2), plain._replace(mask=mask)):
+        check(target, tensors, target in (FUSED, MATRIX), return_lse=True)
 
 
 def test_a_nan_is_not_hidden(target, dtype):

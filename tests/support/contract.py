@@ -9,7 +9,7 @@ import torch
 
 import aule_kernels as aule
 from aule_kernels import dispatch, dropout, routing
-from aule_kernels.backends import cpu, triton
+from aule_kernels.backends import cpu, triton, vulkan
 from aule_kernels.backends import torch as torch_backend
 from aule_kernels.backends.base import Kernel
 from aule_kernels.problem import Options, Tensors, describe, dtype_name, needs_grad
@@ -69,10 +69,11 @@ class Target:
         return result
 
 
-def _param(target, *values, marks=()):
-    needs_gpu = [pytest.mark.gpu] if target.device == "cuda" else []
+def _param(target, *values):
+    # The software Vulkan driver has no bfloat16 matrices.
+    needs_gpu = target.device == "cuda" or (target is MATRIX and torch.bfloat16 in values)
     name = "-".join([str(target), *map(dtype_name, values)])
-    return pytest.param(target, *values, id=name, marks=[*needs_gpu, *marks])
+    return pytest.param(target, *values, id=name, marks=[pytest.mark.gpu] * needs_gpu)
 
 
 HOPPER = Target("triton", triton.HOPPER, "cuda")
@@ -80,7 +81,9 @@ PORTABLE = Target("triton", triton.PORTABLE, DEVICE)
 NUMPY = Target("cpu", cpu.NUMPY, "cpu")
 TILES = Target("torch", torch_backend.TILES, DEVICE)
 FUSED = Target("torch", torch_backend.FUSED, DEVICE)
-TARGETS = [HOPPER, PORTABLE, NUMPY, TILES, FUSED]
+MATRIX = Target("vulkan", vulkan.MATRIX, DEVICE)
+SCALAR = Target("vulkan", vulkan.SCALAR, DEVICE)
+TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, TILES, FUSED]
 if GPU and torch.cuda.get_device_capability() != (9, 0):
     TARGETS.remove(HOPPER)
 

@@ -18,7 +18,8 @@ class Config:
     query_in_registers: bool
     causal: bool = False
     mask_rows: bool = False  # the mask differs from query to query
-    turns: bool = True
+    turns: bool = False
+    mend: bool = True
 
     @property
     def rows(self) -> int:

@@ -17,9 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from aule_kernels.backends.triton.hopper import config
 from aule_kernels.backends.triton.hopper.jobs import find_job, job_count, locate, plan_tiles, tile_at
 from aule_kernels.backends.triton.hopper.softmax import (
+    LARGEST_SUM,
     NEG_INF,
     careful,
     lane_sums,
+    lowered,
     masked,
     pack,
     per_row,
@@ -111,8 +113,17 @@ def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.const
         out *= per_row(shrink, out)
         totals *= per_row(shrink, totals)
     elif overflowed:
-        weights, peak, shrink = careful(_products(query, key, C, False) * scale, peak)
-        sums = lane_sums(weights)
+        # fp16 overflows often on sharp inputs, and long before the fp32 weights do. Those can be scaled down.
+        redo = True
+        if key.dtype == gl.float16 and C.mend:
+            redo = any_above(sums, LARGEST_SUM, ME)
+        if redo:
+            weights, peak, shrink = careful(_products(query, key, C, False) * scale, peak)
+            sums = lane_sums(weights)
+        else:
+            peak, shrink = lowered(sums, peak)
+            weights *= shrink[:, None]
+            sums *= per_row(shrink, sums)
         out *= per_row(shrink, out)
         totals *= per_row(shrink, totals)
     release(keys, key_at)
@@ -229,6 +240,18 @@ def attention(Q, K, V, Out, Lse, Parts, Mask, Lists, mask_layout, list_layout, s
             ],
             [4, 1],
             [232, 40],
+        )
+    elif C.consumers == 4:
+        gl.warp_specialize(
+            [
+                (_consumer, (shared, 0, C)),
+                (_consumer, (shared, 1, C)),
+                (_consumer, (shared, 2, C)),
+                (_consumer, (shared, 3, C)),
+                (_producer, (rings, Q, K, V, Lists, list_layout, shape, schedule, C)),
+            ],
+            [4, 4, 4, 1],
+            [112, 112, 112, 32],
         )
     else:
         gl.warp_specialize(

@@ -151,7 +151,7 @@ def make_plan(problem: Problem, card: Card) -> Plan:
             *(lister.per_call if lister else (None, None)),
         ],
         [_mask_layout(problem), list_layout, shape, schedule, problem.scale, Constant(config)],
-        {"num_warps": 4, "maxnreg": 168 if config.consumers == 2 else 128},
+        {"num_warps": 4, "maxnreg": {2: 168, 3: 128, 4: 96}[config.consumers]},
     )
     merge = Program(
         passes.merge_parts,

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 
 LOG2_E = gl.constexpr(1.4426950408889634)
 NEG_INF = gl.constexpr(float("-inf"))
+LARGEST_SUM = gl.constexpr(2.0**100)
 
 
 @gluon.constexpr_function
@@ -60,6 +61,14 @@ def careful(scores, peak):
     raised = gl.maximum(peak, gl.max(scores, 1))
     reference = gl.where(raised == NEG_INF, 0.0, raised)
     return gl.exp2((scores - reference[:, None]) * LOG2_E), raised, gl.exp2((peak - reference) * LOG2_E)
+
+
+@gluon.jit
+def lowered(sums, peak):
+    """The raised peak, and the factor, that bring a row's sum for this tile down to 1."""
+    tile_total = gl.convert_layout(gl.sum(sums, 1), peak.type.layout, assert_trivial=True)
+    raised = peak + gl.log(gl.maximum(tile_total, 1.0))
+    return raised, gl.exp2((peak - raised) * LOG2_E)
 
 
 @gluon.jit

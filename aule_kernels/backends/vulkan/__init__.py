@@ -1,0 +1,126 @@
+"""Our compute shaders, for any GPU with a Vulkan driver. Vulkan itself is loaded on first use."""
+
+import functools
+import sys
+import threading
+from collections.abc import Sequence
+
+from aule_kernels.backends.base import Backend, Forward, Kernel, Status
+from aule_kernels.backends.vulkan import variants
+from aule_kernels.backends.vulkan.adapter import Adapter, pick
+from aule_kernels.errors import summarise
+from aule_kernels.problem import HALF_DTYPES, Problem, dtype_name
+from aule_kernels.settings import Settings
+
+_REMEDIES = {
+    "win32": "Install or update your GPU's driver, which includes Vulkan",
+    "darwin": "Run `brew install molten-vk vulkan-loader`, and add /opt/homebrew/lib to DYLD_FALLBACK_LIBRARY_PATH",
+}
+_LINUX_REMEDY = "Install libvulkan1 (or vulkan-loader), and NVIDIA's driver or mesa-vulkan-drivers"
+# With fewer scores than this, the trip to the GPU and back takes longer than the CPU does.
+MIN_AUTO_SCORES = 2**21
+
+_discovering = threading.Lock()
+
+
+@functools.cache
+def discover() -> tuple[Adapter, ...] | str:
+    """The devices, or why there are none."""
+    remedy = _REMEDIES.get(sys.platform, _LINUX_REMEDY)
+    try:
+        from aule_kernels.backends.vulkan import instance
+    except ImportError:
+        return "the vulkan package is not installed. Run `pip install vulkan` with this Python"
+    except OSError:
+        return f"there is no Vulkan loader. {remedy}"
+    try:
+        return instance.adapters() or f"no device supports Vulkan 1.1. {remedy}"
+    except Exception as error:  # whatever a broken driver does, the other back ends must still run
+        return f"no Vulkan driver works ({summarise(error)}). {remedy}"
+
+
+def chosen_adapter(settings: Settings) -> Adapter | str:
+    with _discovering:
+        adapters = discover()
+    if isinstance(adapters, str):
+        return adapters
+    known = "; ".join(f"{adapter.index}: {adapter.name}" for adapter in adapters)
+    return pick(adapters, settings.vulkan_device) or f"vulkan_device {settings.vulkan_device!r} matches none of {known}"
+
+
+def _adapter(settings: Settings) -> Adapter:
+    adapter = chosen_adapter(settings)
+    assert isinstance(adapter, Adapter), adapter
+    return adapter
+
+
+class ScalarKernel(Kernel):
+    name = "scalar"
+    max_head_dim = 256
+    takes_extras = False
+    trains = False
+
+    def variant(self, problem: Problem, adapter: Adapter) -> variants.Variant | None:
+        return variants.scalar(problem, adapter)
+
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        from aule_kernels.backends.vulkan import runtime
+
+        variant = self.variant(problem, _adapter(settings))
+        assert variant is not None
+        return runtime.prepare(problem, _adapter(settings), variant)
+
+
+class MatrixKernel(ScalarKernel):
+    name = "matrix"
+    dtypes = HALF_DTYPES
+
+    def variant(self, problem: Problem, adapter: Adapter) -> variants.Variant | None:
+        return variants.matrix(problem, adapter)
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        reasons, adapter = super().refusals(problem, settings), _adapter(settings)
+        if problem.needs_lse:
+            reasons.append("it sums rounded weights, which is right for the output and coarse for the log-sum-exp")
+        if problem.dtype not in dict(adapter.matrix_shapes):
+            reasons.append(f"the device has no {dtype_name(problem.dtype)} matrices that we trust")
+        elif self.variant(problem, adapter) is None:
+            reasons.append("the device has too little shared memory for this head_dim")
+        return reasons
+
+
+MATRIX = MatrixKernel()
+SCALAR = ScalarKernel()
+
+
+class VulkanBackend(Backend):
+    name = "vulkan"
+
+    def status(self, settings: Settings) -> Status:
+        chosen, adapters = chosen_adapter(settings), discover()
+        if isinstance(chosen, str) or isinstance(adapters, str):
+            return Status(missing=str(chosen))
+        return Status(version=f"device {chosen.index}", devices=tuple(map(str, adapters)))
+
+    def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
+        return (MATRIX, SCALAR) if settings.vulkan_matrix else (SCALAR,)
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        if isinstance(adapter := chosen_adapter(settings), str):
+            return [adapter]
+        from aule_kernels.backends.vulkan import runtime
+
+        if runtime.is_lost(adapter):
+            return ["the device was lost; restart the program to use it again"]
+        if (width := max(problem.head_dim, problem.value_dim)) > settings.vulkan_max_head_dim:
+            return [f"head_dim {width} is above vulkan_max_head_dim ({settings.vulkan_max_head_dim})"]
+        return []
+
+    def passed_over(self, problem: Problem, settings: Settings) -> str | None:
+        if problem.device.type != "cpu":
+            return f"torch runs on {problem.device.type} without copies"
+        if problem.batch * problem.heads * problem.queries * problem.keys < MIN_AUTO_SCORES:
+            return "the call is too small to repay the copies"
+        if isinstance(adapter := chosen_adapter(settings), str):
+            return adapter
+        return f"{adapter.name} is a software driver" if adapter.kind == "software" else None

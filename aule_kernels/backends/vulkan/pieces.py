@@ -1,0 +1,116 @@
+"""Cutting a call into pieces that fit a buffer, and a piece into submits that the watchdog allows."""
+
+import itertools
+import math
+import struct
+from typing import NamedTuple
+
+from aule_kernels.backends.tiling import blocks, cut
+from aule_kernels.backends.vulkan.adapter import Adapter
+from aule_kernels.backends.vulkan.variants import CALL_FORMAT, Variant, padded
+from aule_kernels.problem import Problem
+
+ALIGNMENT = 256  # the most that any device asks of a binding's offset
+# One workgroup runs on one of a GPU's many processors, so it may take only this share of a submit's work.
+WORKGROUP_SHARE = 1 / 64
+
+
+class Region(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+class Submit(NamedTuple):
+    constants: bytes
+    workgroups: int
+
+
+class Piece(NamedTuple):
+    of_queries: tuple[slice, slice, slice]
+    of_keys: tuple[slice, slice, slice]
+    regions: tuple[Region, ...]  # in the order of the bindings: query, key, value and mask; output and stats
+    submits: tuple[Submit, ...]
+
+    @property
+    def input_bytes(self) -> int:
+        return self.regions[4].offset
+
+    @property
+    def total_bytes(self) -> int:
+        return self.regions[5].offset + self.regions[5].size
+
+
+def _regions(problem: Problem, entries: int, heads: int, rows: int, keys: int) -> tuple[Region, ...]:
+    depth, width, itemsize = padded(problem.head_dim), padded(problem.value_dim), problem.dtype.itemsize
+    per_query, per_key = (entries, heads, rows), (entries, -(-heads // problem.group), keys)
+    mask_shape: tuple[int, ...] = (1,)
+    if problem.mask:
+        varying = (size if stride else 1 for size, stride in zip(per_query, problem.mask.strides, strict=False))
+        mask_shape = (*varying, keys)
+    shapes = [(*per_query, depth), (*per_key, depth), (*per_key, width), mask_shape, (*per_query, width), (*per_query, 2)]
+    regions, offset = [], 0
+    for index, shape in enumerate(shapes):
+        regions.append(Region(offset, shape, itemsize if index < 3 else 4))
+        offset += padded(regions[-1].size, ALIGNMENT)
+    return tuple(regions)
+
+
+def _flops_per_key(problem: Problem, variant: Variant) -> int:
+    return 2 * variant.rows * (problem.head_dim + problem.value_dim)
+
+
+def _piece_size(problem: Problem, variant: Variant, adapter: Adapter, wanted: int, most: int) -> list[int]:
+    """Batch entries, heads, rows and keys. Splitting the first two is free, and the others repeat work."""
+    most_keys = max(int(adapter.submit_flops * WORKGROUP_SHARE / _flops_per_key(problem, variant)), 64)
+    size = [problem.batch, problem.heads, problem.queries, min(problem.keys, most_keys)]
+
+    def above(limit: int) -> bool:
+        last = _regions(problem, *size)[5]
+        return last.offset + last.size > limit
+
+    while above(wanted) and size[0] > 1:
+        size[0] = -(-size[0] // 2)
+    while above(wanted) and size[1] > problem.group:
+        size[1] = -(-size[1] // problem.group // 2) * problem.group
+    if above(most):
+        size[1] = 1
+    while above(most) and max(size[2:]) > 1:
+        longer = 2 if size[2] * 2 >= size[3] and size[2] > 1 else 3
+        size[longer] = -(-size[longer] // 2)
+    return size
+
+
+def _submits(
+    problem: Problem, variant: Variant, adapter: Adapter, regions: tuple[Region, ...], shift: int
+) -> tuple[Submit, ...]:
+    (entries, heads, rows, _), (_, kv_heads, keys, _) = regions[0].shape, regions[1].shape
+    mask = regions[3].shape
+    mask_strides = [math.prod(mask[i + 1 :]) if len(mask) > 1 and mask[i] > 1 else 0 for i in range(3)]
+    row_blocks = -(-rows // variant.rows)
+    call = (row_blocks, heads, heads // kv_heads, rows, keys, shift, problem.scale, *mask_strides)
+    affordable = int(adapter.submit_flops / (_flops_per_key(problem, variant) * keys))
+    spans = blocks(range(entries * heads * row_blocks * variant.slices), max(min(affordable, adapter.max_workgroups), 1))
+    return tuple(Submit(struct.pack(CALL_FORMAT, span.start, *call), len(span)) for span in spans)
+
+
+def plan_pieces(problem: Problem, variant: Variant, adapter: Adapter, wanted_bytes: int, most_bytes: int) -> list[Piece]:
+    most_bytes = min(most_bytes, adapter.buffer_bytes)
+    entries, heads, rows, keys = _piece_size(problem, variant, adapter, min(wanted_bytes, most_bytes), most_bytes)
+    pieces = []
+    for own_entries, own_heads, own_rows, own_keys in itertools.product(
+        blocks(range(problem.batch), entries),
+        [range(problem.heads)[first:][:heads] for first in range(0, problem.heads, heads)],
+        blocks(range(problem.queries), rows),
+        blocks(range(problem.keys), keys),
+    ):
+        regions = _regions(problem, *map(len, (own_entries, own_heads, own_rows, own_keys)))
+        kv_heads = slice(own_heads.start // problem.group, own_heads[-1] // problem.group + 1)
+        submits = _submits(problem, variant, adapter, regions, problem.shift + own_rows.start - own_keys.start)
+        batch = cut(own_entries)
+        pieces.append(Piece((batch, cut(own_heads), cut(own_rows)), (batch, kv_heads, cut(own_keys)), regions, submits))
+    return pieces

@@ -1,0 +1,183 @@
+"""Running a call: while the GPU works on one piece, the host copies the last one out and the next one in."""
+
+import atexit
+import contextlib
+import logging
+import math
+import threading
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from aule_kernels.backends.base import Forward, Result, new_output
+from aule_kernels.backends.vulkan import api, external
+from aule_kernels.backends.vulkan.adapter import Adapter
+from aule_kernels.backends.vulkan.device import Device
+from aule_kernels.backends.vulkan.pieces import Piece, plan_pieces
+from aule_kernels.backends.vulkan.slot import Slot
+from aule_kernels.backends.vulkan.variants import Variant
+from aule_kernels.errors import InputError, say_once, summarise
+from aule_kernels.problem import Problem, Tensors
+from aule_kernels.scope import check_cancel
+
+SLOTS = 2
+# The pool never holds more than SLOTS buffers of this size.
+MAX_PIECE_BYTES = 256 * 2**20
+# Through the host, smaller pieces let the copies overlap the shader.
+HOST_PIECE_BYTES = 24 * 2**20
+
+
+class Runtime:
+    def __init__(self, adapter: Adapter) -> None:
+        self.device = Device(adapter)
+        self.slots = [Slot(self.device) for _ in range(SLOTS)]
+        self.lost = False
+        self._sharing: dict[torch.device, torch.device | None] = {}
+        self._last_read: torch.cuda.Event | None = None
+
+    def shared_with(self, where: torch.device) -> torch.device | None:
+        """`where`, if this device's memory can be imported there. Otherwise tensors go through the host."""
+        if where not in self._sharing:
+            self._sharing[where] = None
+            if where.type == "cuda" and self.device.can_export and external.same_gpu(self.device.adapter, where):
+                try:
+                    self.slots[0].reserve(1, where)
+                    self._sharing[where] = where
+                except (OSError, api.VulkanError) as error:
+                    say_once(logging.WARNING, f"Vulkan cannot share memory with {where} ({summarise(error)}).")
+        return self._sharing[where]
+
+    def run(self, variant: Variant, pieces: list[Piece], problem: Problem, tensors: Tensors) -> Result:
+        pipeline, shared_with = self.device.pipeline(variant), self.shared_with(problem.device)
+        results = _Results(problem, split_keys=pieces[0].regions[1].shape[2] < problem.keys)
+        in_flight: deque[tuple[Slot, Piece]] = deque()
+        if self._last_read is not None:  # perhaps on another stream
+            self._last_read.synchronize()
+        try:
+            for index, piece in enumerate(pieces):
+                slot = self.slots[index % SLOTS]
+                if len(in_flight) == SLOTS:
+                    results.collect(*in_flight.popleft())
+                slot.reserve(piece.total_bytes, shared_with)
+                write_inputs(slot, piece, problem, tensors)
+                if shared_with is not None:  # HIP has no external semaphores, so the host does the waiting
+                    torch.cuda.current_stream(shared_with).synchronize()
+                slot.bind(piece)
+                for submit in piece.submits:
+                    check_cancel()
+                    slot.submit(pipeline, piece, submit)
+                in_flight.append((slot, piece))
+            while in_flight:
+                results.collect(*in_flight.popleft())
+        finally:
+            if shared_with is not None:
+                self._last_read = torch.cuda.current_stream(shared_with).record_event()
+            for slot in self.slots:
+                slot.wait()
+        return results.finish()
+
+    def close(self) -> None:
+        with self.device.lock:
+            self.lost = True
+            api.lib.vkDeviceWaitIdle(self.device.handle)
+            for slot in self.slots:
+                with contextlib.suppress(OSError, RuntimeError):  # CUDA may have failed, or gone, before us
+                    slot.close()
+            self.device.close()
+
+
+def write_inputs(slot: Slot, piece: Piece, problem: Problem, tensors: Tensors) -> None:
+    indices = (piece.of_queries, piece.of_keys, piece.of_keys)
+    for region, tensor, index in zip(piece.regions, tensors, indices, strict=False):
+        assert tensor is not None
+        target, columns = slot.view(region, problem.dtype), tensor.shape[3]
+        if columns < region.shape[3]:
+            target[..., columns:] = 0
+        target[..., :columns] = tensor[index].detach().to(target.device)
+    if tensors.mask is not None:
+        target = slot.view(piece.regions[3], torch.float32)
+        mask = tensors.mask.detach().expand(*problem.out_shape[:3], problem.keys)[(*piece.of_queries, piece.of_keys[2])]
+        mask = mask[tuple(map(slice, target.shape))].to(target.device)
+        if mask.dtype == torch.bool:
+            target.fill_(-math.inf).masked_fill_(mask, 0)
+        else:
+            target.copy_(mask)
+
+
+class _Results:
+    """Gathers the pieces. Where the keys were split, it merges the softmaxes of their parts."""
+
+    def __init__(self, problem: Problem, split_keys: bool) -> None:
+        self.problem, self.split_keys = problem, split_keys
+        self.out = new_output(problem)
+        self.sums = torch.empty_like(self.out, dtype=torch.float32) if split_keys else self.out
+        needed = split_keys or problem.needs_lse
+        self.stats = self.out.new_empty((*problem.out_shape[:3], 2), dtype=torch.float32) if needed else None
+
+    def collect(self, slot: Slot, piece: Piece) -> None:
+        slot.wait()
+        here, device = piece.of_queries, self.problem.device
+        out = slot.view(piece.regions[4], torch.float32)[..., : self.problem.value_dim].to(device)
+        if self.stats is not None:
+            stats = slot.view(piece.regions[5], torch.float32).to(device)
+            if piece.of_keys[2].start > 0:
+                out, stats = _merged(self.sums[here], self.stats[here], out, stats)
+            self.stats[here] = stats
+        self.sums[here] = out
+
+    def finish(self) -> Result:
+        lse = None if self.stats is None else self.stats[..., 0] + self.stats[..., 1].log()
+        return self.out.copy_(self.sums) if self.split_keys else self.out, lse
+
+
+def _merged(out: Tensor, stats: Tensor, other_out: Tensor, other_stats: Tensor) -> tuple[Tensor, Tensor]:
+    reference = torch.maximum(stats[..., :1], other_stats[..., :1])
+    weight, other_weight = ((each[..., :1] - reference).exp() * each[..., 1:] for each in (stats, other_stats))
+    total = weight + other_weight
+    return (out * weight + other_out * other_weight) / total.masked_fill(total == 0, 1), torch.cat([reference, total], -1)
+
+
+_runtimes: dict[Adapter, Runtime] = {}
+_opening = threading.Lock()
+
+
+def runtime_of(adapter: Adapter) -> Runtime:
+    with _opening:
+        if adapter not in _runtimes:
+            _runtimes[adapter] = Runtime(adapter)
+            # Again, so that it runs before the instance's own handler.
+            atexit.unregister(close_all)
+            atexit.register(close_all)
+        return _runtimes[adapter]
+
+
+def is_lost(adapter: Adapter) -> bool:
+    return adapter in _runtimes and _runtimes[adapter].lost
+
+
+def close_all() -> None:
+    with _opening:
+        while _runtimes:
+            _runtimes.popitem()[1].close()
+
+
+def prepare(problem: Problem, adapter: Adapter, variant: Variant) -> Forward:
+    runtime = runtime_of(adapter)
+    with runtime.device.lock:
+        wanted_bytes = HOST_PIECE_BYTES if runtime.shared_with(problem.device) is None else MAX_PIECE_BYTES
+    pieces = plan_pieces(problem, variant, adapter, wanted_bytes, MAX_PIECE_BYTES)
+
+    def forward(tensors: Tensors) -> Result:
+        if problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise InputError("A CUDA graph cannot capture Vulkan's work. Use another back end, or no CUDA graphs.")
+        with runtime.device.lock:
+            try:
+                if runtime.lost:
+                    raise api.VulkanError("the call", api.vk.VK_ERROR_DEVICE_LOST)
+                return runtime.run(variant, pieces, problem, tensors)
+            except api.VulkanError as error:
+                runtime.lost |= error.result == api.vk.VK_ERROR_DEVICE_LOST
+                raise
+
+    return forward

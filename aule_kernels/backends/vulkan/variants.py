@@ -1,0 +1,71 @@
+"""The specialisation of each shader for a problem and a device. The order of the constants is the shaders'."""
+
+from typing import NamedTuple
+
+import torch
+
+from aule_kernels.backends.vulkan.adapter import NVIDIA, Adapter
+from aule_kernels.problem import Problem, dtype_name
+
+BINDINGS = 6
+CALL_FORMAT = "<6Iif3I"  # the push constants in common.glsl
+
+_SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Variant(NamedTuple):
+    module: str
+    constants: tuple[int, ...]
+    rows: int  # of queries per workgroup
+    slices: int  # workgroups across the value columns
+    lanes: int  # the subgroup size that it needs, or 0 for any
+    shared_bytes: int
+
+
+def padded(columns: int, multiple: int = 8) -> int:
+    return -(-columns // multiple) * multiple
+
+
+def _common(problem: Problem, invocations: int, keys: int) -> tuple[int, ...]:
+    depth, width = padded(problem.head_dim), padded(problem.value_dim)
+    return invocations, depth, width, keys, problem.mask is not None, problem.causal
+
+
+def scalar_variant(problem: Problem, keys: int, max_chunk: int, value_vectors: int) -> Variant:
+    depth_vectors, width_vectors = padded(problem.head_dim) // 4, padded(problem.value_dim) // 4
+    chunk = max(size for size in range(2, max_chunk + 1, 2) if depth_vectors % size == 0)
+    slices = -(-width_vectors // 32)
+    own_columns = -(-width_vectors // (8 * slices))
+    value_keys = max(size for size in (4, 8, 16, 32) if size * 8 * own_columns <= value_vectors)
+    vectors = max((64 + keys) * (chunk + 1), keys * 17 + value_keys * 8 * own_columns)
+    own = (_SCALAR_DTYPES.index(problem.dtype), chunk, value_keys, own_columns, vectors)
+    return Variant("scalar", (*_common(problem, 128, keys), *own), 64, slices, 0, 16 * (vectors + 128))
+
+
+def scalar(problem: Problem, adapter: Adapter) -> Variant:
+    """The smaller one fits the 16 KiB of shared memory that every device has."""
+    larger = scalar_variant(problem, keys=64, max_chunk=10, value_vectors=512)
+    return larger if larger.shared_bytes <= adapter.shared_bytes else scalar_variant(problem, 32, 8, 256)
+
+
+def matrix_variant(
+    problem: Problem, adapter: Adapter, subgroups: int, row_tiles: int, keys: int, may_reuse_registers: bool = True
+) -> Variant:
+    m, n = dict(adapter.matrix_shapes)[problem.dtype]
+    columns = padded(problem.head_dim, n) + padded(problem.value_dim, n)
+    shared_bytes = keys * (2 * columns + 32) + m * n * (4 + 6 * subgroups) + 4 * m * subgroups
+    own = (m, n, subgroups, adapter.lanes, row_tiles, may_reuse_registers, adapter.kind == "software")
+    constants = (*_common(problem, subgroups * adapter.lanes, keys), *own)
+    module = f"matrix_{dtype_name(problem.dtype)}"
+    return Variant(module, constants, subgroups * row_tiles * m, 1, adapter.lanes, shared_bytes)
+
+
+def matrix(problem: Problem, adapter: Adapter) -> Variant | None:
+    """None if even the smallest tile does not fit the device's shared memory."""
+    widest = max(problem.head_dim, problem.value_dim)
+    # Two tiles of rows share each load of a key or value, where the registers hold them.
+    row_tiles = 2 if adapter.vendor == NVIDIA and widest <= 64 else 1
+    most_keys = 16 if adapter.kind == "software" else 32  # a software driver compiles in time with the unrolling
+    shapes = [(4, row_tiles, most_keys), (4, 1, 16)]
+    variants = (matrix_variant(problem, adapter, *shape) for shape in shapes)
+    return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), None)
