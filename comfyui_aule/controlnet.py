@@ -1,7 +1,6 @@
 """The node that moves a ControlNet's attention onto Aule. ComfyUI does not pass it the model's attention hook."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +15,6 @@ from comfyui_aule.widgets import CATEGORY, make_host, settings_widgets
 _OPTIONS = "transformer_options"
 
 
-@functools.cache
 def _options_position(block: type[nn.Module]) -> int | None:
     """Where a block's forward takes the options, or None if it does not."""
     names = list(inspect.signature(block.forward).parameters)[1:]

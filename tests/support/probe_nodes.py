@@ -1,0 +1,130 @@
+"""Nodes that only the tests' ComfyUI has."""
+
+import sys
+from pathlib import Path
+
+import folder_paths
+import torch
+
+
+class WideConditioning:
+    """For Wan, whose text encoder is too large to have here."""
+
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}}
+
+    def run(self):
+        return ([[torch.randn(1, 16, 4096, generator=torch.Generator().manual_seed(0)), {}]],)
+
+
+class Probe:
+    """Returns a latent's or an image's values, and how many calls Aule's kernels have run since the last probe."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*",)}}
+
+    def run(self, value):
+        calls, Faults.calls = Faults.calls, 0
+        tensor = value["samples"] if isinstance(value, dict) else value
+        return {"ui": {"values": tensor.flatten().tolist(), "calls": [calls]}}
+
+
+class Faults:
+    """Counts beneath the product's own report, and can break or stall the kernel that runs."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+    calls, fault = 0, "none"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "fault": (["none", "wrong", "stall"],)}}
+
+    def run(self, model, fault):
+        def around(executor, *args, **kwargs):
+            Faults.fault = fault
+            try:
+                return executor(*args, **kwargs)
+            finally:
+                Faults.fault = "none"
+
+        model = model.clone()
+        model.add_wrapper_with_key("outer_sample", "faults", around)
+        return (model,)
+
+
+class ForeignOverride:
+    """Another pack's attention, which changes the result so that a test can see it ran."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",)}}
+
+    def run(self, model):
+        def halving_attention(func, *args, **kwargs):
+            return func(*args, **kwargs) / 2
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = halving_attention
+        return (model,)
+
+
+class CompileModel:
+    """TorchCompileModel, guard filter and all, on a back end that needs no C++ compiler."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",)}}
+
+    def run(self, model):
+        from comfy_api.torch_helpers import set_torch_compile_wrapper
+        from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
+
+        model = model.clone(disable_dynamic=True)
+        options = {"guard_filter_fn": skip_torch_compile_dict}
+        set_torch_compile_wrapper(model, backend=lambda graph, inputs, **_: graph.forward, options=options)
+        return (model,)
+
+
+class Instrument:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}}
+
+    def run(self):
+        route = sys.modules["aule_kernels.dispatch"].Route
+        forward = route.forward
+
+        def counted(self, tensors):
+            Faults.calls += 1
+            if Faults.fault == "stall":  # minutes of work in one call
+                Path(folder_paths.get_input_directory(), "stalled").touch()
+                huge = torch.zeros(1, 64, 2**17, 8)
+                sys.modules["aule_kernels.backends.cpu"].forward(*_described(huge))
+            out, lse = forward(self, tensors)
+            return (out.roll(1, 2) * 0.9 if Faults.fault == "wrong" else out), lse
+
+        route.forward = counted
+        return ()
+
+
+def _described(tensor):
+    problem = sys.modules["aule_kernels.problem"]
+    tensors = problem.Tensors(tensor, tensor, tensor)
+    return problem.describe(tensors, problem.Options(), False), tensors
+
+
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (WideConditioning, Probe, Faults, ForeignOverride, CompileModel, Instrument)
+}

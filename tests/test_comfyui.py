@@ -1,0 +1,261 @@
+"""The nodes, through a real ComfyUI's /prompt."""
+
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from support.comfyui import OPTIONAL, Graph, copy_project, output, serve
+
+pytestmark = pytest.mark.xdist_group("comfyui")
+
+CALLS = {"sd15": 28, "flux": 4, "sd3": 4, "wan": 8}
+TOLERANCE = 2e-5  # of the largest value
+_seeds = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("comfyui")) as running:
+        running.run({"1": {"class_type": "Instrument", "inputs": {}}})
+        yield running
+
+
+class Scene:
+    """One model and prompt. Each scene has its own seed, so the cache holds none of its samplers."""
+
+    def __init__(self, server, family="sd15", pixels=128):
+        self.server, self.family, self.pixels, self.seed = server, family, pixels, next(_seeds)
+
+    def start(self):
+        self.graph = graph = Graph()
+        self.model = checkpoint = graph.CheckpointLoaderSimple(ckpt_name="tiny_sd15.safetensors")
+        self.clip, self.vae = output(checkpoint, 1), output(checkpoint, 2)
+        self.prompt = graph.CLIPTextEncode(clip=self.clip, text="a boat")
+        size = {"width": self.pixels, "height": self.pixels, "batch_size": 1}
+        if self.family == "sd15":
+            self.latent = graph.EmptyLatentImage(**size)
+            return graph
+        self.model = graph.UNETLoader(unet_name=f"tiny_{self.family}.safetensors", weight_dtype="default")
+        if self.family == "wan":
+            self.prompt, self.latent = graph.WideConditioning(), graph.EmptyHunyuanLatentVideo(**size, length=5)
+        else:
+            self.latent = graph.EmptySD3LatentImage(**size)
+        return graph
+
+    def sample(self, model):
+        fixed = {"steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+        links = {"positive": self.prompt, "negative": self.prompt, "latent_image": self.latent}
+        return self.graph.KSampler(model=model, seed=self.seed, **links, **fixed)
+
+    def finish(self, value, latent=None):
+        """The values, the calls that reached a kernel, and the report's text."""
+        probe, report = self.graph.Probe(value=value), self.graph.AuleAttentionReport(latent=latent or value)
+        outputs = self.server.run(self.graph)
+        found = outputs[probe[0]]
+        return torch.tensor(found["values"]), found["calls"][0], outputs[report[0]]["text"][0]
+
+    def run(self, *steps):
+        """Each step is a node's name and inputs, applied to the model in turn."""
+        graph, model = self.start(), self.model
+        for name, inputs in steps:
+            model = getattr(graph, name)(model=model, **inputs)
+        return self.finish(self.sample(model))
+
+
+def patch(**settings):
+    return "AuleAttentionPatch", settings
+
+
+def error(got, want):
+    return float((got - want).abs().max() / want.abs().max())
+
+
+def test_a_plain_clone_draws_a_picture(tmp_path):
+    with serve(tmp_path, hidden=OPTIONAL) as bare:
+        bare.run({"1": {"class_type": "Instrument", "inputs": {}}})
+        scene = Scene(bare)
+        graph = scene.start()
+        latent = scene.sample(graph.AuleAttentionPatch(model=scene.model))
+        graph.SaveImage(images=graph.VAEDecode(samples=latent, vae=scene.vae), filename_prefix="aule")
+        got, calls, report = scene.finish(latent)
+        want, later_calls, _ = scene.run()
+        missing = scene.run(patch(backend="vulkan"))[2]
+    assert (calls, later_calls) == (28, 0)
+    assert "28 attention calls: cpu 28" in report
+    assert error(got, want) < TOLERANCE
+    assert Image.open(next((tmp_path / "output").glob("aule*.png"))).size == (128, 128)
+    assert "pip install vulkan" in missing
+
+
+def test_install_py_never_fails(tmp_path):
+    script = copy_project(tmp_path) / "install.py"
+    ready = subprocess.check_output([sys.executable, script], cwd="/", text=True)
+    assert "Aule is ready" in ready
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError('no torch')")
+    assert "could not run (ModuleNotFoundError: no torch)" in subprocess.check_output(
+        [sys.executable, script], text=True
+    )
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_matches_stock_and_a_broken_kernel_does_not(server, family):
+    scene = Scene(server, family)
+    got, calls, report = scene.run(patch())
+    want, stock_calls, stock_report = scene.run()
+    assert (calls, stock_calls) == (CALLS[family], 0)
+    assert f"{calls} attention calls: cpu {calls}" in report
+    assert "WARNING: no attention ran on Aule" in stock_report
+    assert error(got, want) < TOLERANCE
+    assert error(scene.run(patch(), ("Faults", {"fault": "wrong"}))[0], want) > 10 * TOLERANCE
+
+
+def test_sd15_splits_between_vulkan_and_the_fallback(server):
+    scene = Scene(server)
+    got, _, report = scene.run(patch(backend="vulkan"))
+    assert "28 attention calls: cpu 16, vulkan 12" in report
+    assert "16 x vulkan: head_dim 80 is above vulkan_max_head_dim (64)" in report
+    assert server.log.count("head_dim 80 is above") == 1
+    assert error(got, scene.run()[0]) < TOLERANCE
+
+
+def test_calls_that_we_do_not_take_go_to_the_attention_that_we_replaced(server):
+    scene = Scene(server, "flux")
+    foreign = ("ForeignOverride", {})
+    got, calls, report = scene.run(foreign, patch(), patch(cpu=False))
+    assert calls == 0
+    assert "4 attention calls: host 4" in report
+    assert torch.equal(got, scene.run(foreign)[0])
+    assert error(got, scene.run()[0]) > 10 * TOLERANCE
+
+
+def test_a_displaced_patch_warns_and_names_the_culprit(server):
+    report = Scene(server, "flux").run(patch(), ("ForeignOverride", {}))[2]
+    assert "WARNING: the patch did nothing, because a later node replaced it" in report
+    assert "halving_attention" in report
+    assert "a later node replaced it" in server.log
+
+
+def test_a_cached_run_is_not_reported_as_a_new_one(server):
+    scene = Scene(server, "flux")
+    assert "cpu 4" in scene.run(patch())[2]
+    assert "No attention ran in this run" in scene.run(patch())[2]
+
+
+def test_two_models_with_different_settings(server):
+    scene = Scene(server, "flux")
+    graph = scene.start()
+    scene.latent = scene.sample(graph.AuleAttentionPatch(model=scene.model, backend="torch"))
+    report = scene.finish(scene.sample(graph.AuleAttentionPatch(model=scene.model, backend="cpu")))[2]
+    assert report.index("calls: torch 4") < report.index("calls: cpu 4")
+
+
+def test_lora_in_either_order(server):
+    key = "diffusion_model.double_blocks.0.img_attn.qkv"
+    weights = {f"{key}.lora_up.weight": torch.randn(768, 2), f"{key}.lora_down.weight": torch.randn(2, 256) / 16}
+    (server.base / "models/loras").mkdir(exist_ok=True)
+    save_file(weights, server.base / "models/loras/tiny.safetensors")
+    scene, lora = Scene(server, "flux"), ("LoraLoaderModelOnly", {"lora_name": "tiny.safetensors", "strength_model": 1})
+    want = scene.run(lora)[0]
+    assert error(scene.run()[0], want) > 10 * TOLERANCE
+    for steps in ((lora, patch()), (patch(), lora)):
+        got, calls, _ = scene.run(*steps)
+        assert calls == 4
+        assert error(got, want) < TOLERANCE
+
+
+def test_a_compiled_model_follows_the_patch(server):
+    scene, compiled = Scene(server, "wan"), ("CompileModel", {})
+    want, calls, _ = scene.run(compiled)
+    assert calls == 0
+    for steps, backend in (((compiled, patch()), "cpu"), ((patch(backend="torch"), compiled), "torch")):
+        got, calls, report = scene.run(*steps)
+        assert calls == 8
+        assert f"8 attention calls: {backend} 8" in report
+        assert error(got, want) < TOLERANCE
+    scene.seed = next(_seeds)
+    assert scene.run(compiled)[1] == 0
+
+
+def test_controlnet(server):
+    scene = Scene(server)
+
+    def run(*patches):
+        graph = scene.start()
+        loaded = graph.ControlNetLoader(control_net_name="tiny_controlnet.safetensors")
+        hint = graph.EmptyImage(width=128, height=128, batch_size=1, color=0x336699)
+        for is_patched in patches:
+            network = graph.AuleControlNetPatch(control_net=loaded) if is_patched else loaded
+            scene.prompt = graph.ControlNetApply(conditioning=scene.prompt, control_net=network, image=hint, strength=1)
+        return scene.finish(scene.sample(graph.AuleAttentionPatch(model=scene.model)))
+
+    (got, calls, report), (want, stock_calls, _) = run(True), run(False)
+    assert (calls, stock_calls) == (40, 28)
+    assert "40 attention calls" in report
+    assert error(got, want) < TOLERANCE
+    assert run(False, True)[1] == 40
+
+
+def test_vae(server):
+    scene = Scene(server, pixels=64)
+
+    def run(is_patched):
+        graph = scene.start()
+        vae = graph.AuleVAEPatch(vae=scene.vae) if is_patched else scene.vae
+        picture = graph.VAEDecode(samples=scene.sample(scene.model), vae=vae)
+        return scene.finish(graph.VAEEncode(pixels=picture, vae=vae))
+
+    (got, calls, report), (want, stock_calls, _) = run(True), run(False)
+    assert (calls, stock_calls) == (2, 0)
+    assert report.count("1 heads of 512") == 2
+    assert error(got, want) < TOLERANCE
+
+
+def test_compare(server):
+    scene = Scene(server, pixels=64)
+    graph = scene.start()
+    model = graph.AuleAttentionPatch(model=scene.model)
+    compare = graph.AuleAttentionCompare(model=model, conditioning=scene.prompt, latent=scene.latent)
+    graph.SaveImage(images=compare, filename_prefix="chart")
+    graph.Probe(value=compare)
+    rows = {line.split()[0]: line for line in server.run(graph)[compare[0]]["text"][0].splitlines()[1:]}
+    assert list(rows) == ["stock", "vulkan", "cpu", "torch"]
+    assert rows["vulkan"].endswith("cpu 8, vulkan 6")
+    assert all(float(line.split("MiB")[1].split()[0]) < TOLERANCE for line in rows.values())
+    assert len(Image.open(next((server.base / "output").glob("chart*.png"))).getcolors(2**16)) > 3
+
+
+def test_cancel_interrupts_one_long_call(server):
+    scene = Scene(server, "flux")
+    graph = scene.start()
+    graph.Probe(value=scene.sample(graph.Faults(model=graph.AuleAttentionPatch(model=scene.model), fault="stall")))
+    prompt_id = server.queue(graph)
+    server.wait(lambda: (server.base / "input/stalled").exists())
+    server.request("/interrupt", {})
+    assert server.result(prompt_id, seconds=60)["status"]["messages"][-1][0] == "execution_interrupted"
+    assert "cpu 4" in scene.run(patch())[2]
+
+
+def test_a_refusal_says_why(server):
+    scene = Scene(server, "flux")
+    graph = scene.start()
+    graph.Probe(value=scene.sample(graph.AuleAttentionPatch(model=scene.model, backend="vulkan", fallback=False)))
+    message = server.result(server.queue(graph))["status"]["messages"][-1][1]["exception_message"]
+    assert "head_dim 128 is above vulkan_max_head_dim (64)" in message
+
+
+def test_widgets_keep_their_names_and_order(server):
+    """Saved workflows hold widget values by position."""
+    settings = "backend fallback triton vulkan cpu triton_hopper vulkan_matrix vulkan_max_head_dim vulkan_device"
+    released = dict.fromkeys(["AuleAttentionPatch", "AuleVAEPatch", "AuleControlNetPatch"], settings)
+    released |= {"AuleAttentionCompare": "vulkan_max_head_dim vulkan_device", "AuleAttentionReport": ""}
+    for node, names in released.items():
+        info = server.request(f"/object_info/{node}")[node]
+        assert info["input_order"].get("optional", [])[: len(names.split())] == names.split()
+        assert all(
+            spec[1]["tooltip"] for kind in ("required", "optional") for spec in info["input"].get(kind, {}).values()
+        )
+        assert (server.base / f"custom_nodes/aule/comfyui_aule/web/docs/{node}.md").exists()
