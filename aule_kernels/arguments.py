@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,7 @@ def make_options(
     return_lse: bool,
     bottom_right: bool = False,
 ) -> Options:
-    if causal not in (True, False):
+    if not isinstance(causal, (int, np.bool_)) or causal not in (0, 1):
         raise InputError(f"causal must be True or False, not {causal!r}.")
     try:
         left, right = map(operator.index, window_size)

@@ -12,7 +12,7 @@ from torch import Tensor
 from aule_kernels import routing
 from aule_kernels.backends.base import Backward, Forward, Gradients, Result, Upstream, new_lse, new_output
 from aule_kernels.backends.torch import TILES
-from aule_kernels.errors import InputError, UnsupportedError, say_once, summarise
+from aule_kernels.errors import DeviceError, InputError, UnsupportedError, say_once, summarise
 from aule_kernels.problem import Options, Problem, Tensors, describe, needs_grad
 from aule_kernels.report import Call
 from aule_kernels.scope import Cancelled, Scope, current_scope
@@ -82,7 +82,9 @@ class Route:
         if not self.settings.fallback:
             raise UnsupportedError(f"{backend}: {reason}, and fallback=False.") from error
         say_once(logging.WARNING, f"{backend}: {reason}. It is off for this kind of call, and the next kernel runs.")
-        routing.switch_off(self.choice, self.problem, self.settings, reason)
+        routing.switch_off(
+            self.choice, self.problem, self.settings, reason, every_kernel=isinstance(error, DeviceError)
+        )
         forget_routes()
 
 

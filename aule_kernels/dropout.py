@@ -20,7 +20,7 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def threshold(probability: float) -> int:
-    return round(probability * 2**DRAW_BITS)
+    return round(probability * (1 << DRAW_BITS))
 
 
 def rescale(probability: float) -> float:

@@ -21,6 +21,10 @@ class UnsupportedError(AuleError, RuntimeError):
     """The call is valid, but what was asked to run it cannot."""
 
 
+class DeviceError(RuntimeError):
+    """A failure of a back end's device, which its other kernels would meet too."""
+
+
 def say_once(level: int, message: str) -> None:
     with _said_lock:
         if message in _said:

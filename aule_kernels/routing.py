@@ -48,8 +48,10 @@ def _kind(backend: str, kernel: Kernel, problem: Problem, settings: Settings) ->
     return backend, kernel.name, where, problem.dtype, problem.head_dim, problem.value_dim, features
 
 
-def switch_off(choice: Choice, problem: Problem, settings: Settings, reason: str) -> None:
-    _failures[_kind(choice.backend, choice.kernel, problem, settings)] = reason
+def switch_off(choice: Choice, problem: Problem, settings: Settings, reason: str, every_kernel: bool) -> None:
+    others = BACKENDS[choice.backend].kernels(problem, settings) if every_kernel else ()
+    for kernel in (choice.kernel, *others):
+        _failures[_kind(choice.backend, kernel, problem, settings)] = reason
 
 
 def switched_off(backend: str, settings: Settings) -> str | None:
@@ -96,7 +98,7 @@ def choose(problem: Problem, settings: Settings) -> Choice:
         if _passed_over(backend, problem, settings):
             continue
         kernel, refusals, failures = _offer(backend, problem, settings)
-        fallbacks += [f"{backend.name}: {reason}" for reason in failures + refusals]
+        fallbacks += [f"{backend.name}: {reason}" for reason in dict.fromkeys(failures + refusals)]
         if kernel:
             return Choice(backend.name, kernel, tuple(fallbacks))
         if backend.name == settings.backend and not settings.fallback:
@@ -114,6 +116,6 @@ def explain(problem: Problem, settings: Settings) -> Explanation:
     for name, backend in BACKENDS.items():
         if name != winner.backend:
             _, refusals, failures = _offer(backend, problem, settings)
-            reasons = failures + refusals or [_passed_over(backend, problem, settings)]
-            winner.reasons[name] = [reason or f"{winner.backend or settings.backend} comes first" for reason in reasons]
+            otherwise = _passed_over(backend, problem, settings) or f"{winner.backend or settings.backend} comes first"
+            winner.reasons[name] = failures + refusals or [otherwise]
     return winner

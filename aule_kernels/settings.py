@@ -21,7 +21,7 @@ _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "
 
 
 def _text(value: object) -> str:
-    return str(value).strip().strip("\"'").strip()
+    return str(value).strip().strip("\"'\u2018\u2019\u201c\u201d").strip()
 
 
 def _flag(value: object) -> bool:

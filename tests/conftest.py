@@ -3,21 +3,27 @@ import os
 from pathlib import Path
 
 import pytest
+
+# With no GPU, a software driver runs the shaders, under the validation layers. scripts/vulkan_tools.sh installs
+# them. They need a newer C++ library than the one that torch would load, so this comes first.
+VULKAN_TOOLS = Path(__file__).parent.parent / ".cache/vulkan"
+for library in sorted(VULKAN_TOOLS.glob("loader/*")):
+    ctypes.CDLL(str(library.resolve()))
+
 import torch
 
+if VULKAN_TOOLS.exists():
+    search_path = [str(VULKAN_TOOLS / "loader"), os.environ.get("LD_LIBRARY_PATH")]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search_path))
+    os.environ["VK_LAYER_PATH"] = str(VULKAN_TOOLS / "share/vulkan/explicit_layer.d")
+    os.environ.update(VK_INSTANCE_LAYERS="VK_LAYER_KHRONOS_validation", VK_LAYER_VALIDATE_SYNC="1")
+    if not torch.cuda.is_available():
+        os.environ["VK_DRIVER_FILES"] = str(next(VULKAN_TOOLS.glob("share/vulkan/icd.d/lvp_*.json")))
 # Triton reads this when it is imported. With no GPU, its interpreter runs the portable kernels.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 for name in [name for name in os.environ if name.startswith("AULE_") and not name.startswith("AULE_TEST_")]:
     del os.environ[name]
-
-# With no GPU, a software driver runs the shaders. scripts/vulkan_tools.sh installs it.
-VULKAN_TOOLS = Path(__file__).parent.parent / ".cache/vulkan"
-if not torch.cuda.is_available() and VULKAN_TOOLS.exists():
-    ctypes.CDLL(str(VULKAN_TOOLS / "lib/libvulkan.so.1"))
-    os.environ["VK_DRIVER_FILES"] = str(next(VULKAN_TOOLS.glob("share/vulkan/icd.d/lvp_*.json")))
-    os.environ["VK_LAYER_PATH"] = str(VULKAN_TOOLS / "share/vulkan/explicit_layer.d")
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(VULKAN_TOOLS / "loader"), os.getenv("LD_LIBRARY_PATH")]))
 
 from aule_kernels import dispatch, errors, routing, settings
 
@@ -36,13 +42,16 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(capfd):
     torch.manual_seed(0)
     yield
     dispatch.forget_routes()
     routing._failures.clear()
     errors._said.clear()
     settings.environment.cache_clear()
+    ctypes.CDLL(None).fflush(None)
+    printed = "".join(capfd.readouterr())
+    assert "Validation " not in printed, printed
 
 
 @pytest.fixture

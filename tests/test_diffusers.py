@@ -3,6 +3,11 @@
 import copy
 import io
 import logging
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -15,6 +20,8 @@ from support.families import FAMILIES, flux_ip_state, run, unet_ip_state
 
 import aule_kernels as aule
 from aule_kernels.integrations.diffusers import twins
+
+TESTS = Path(__file__).parent
 
 
 def by_processor(model, **settings):
@@ -97,7 +104,7 @@ def test_settings_belong_to_one_model_and_configure_overrides_them():
 
 
 def test_setting_the_old_processors_back_undoes_it():
-    model, inputs = FAMILIES["unet"]()
+    model, _ = FAMILIES["unet"]()
     old = model.attn_processors
     by_processor(model)
     model.set_attn_processor(dict(old))
@@ -174,11 +181,11 @@ def test_perturbed_attention_guidance(switch):
 @both_ways
 @pytest.mark.parametrize("skipped", ["skip_attention", "skip_attention_scores"])
 def test_layer_skipping(switch, skipped):
-    model, stock, inputs = pair("wan")
+    model, stock, inputs = pair("pixart")
     switch(model)
     options = {"skip_attention": False, "skip_ff": False, skipped: True}
     for each in (model, stock):
-        apply_layer_skip(each, LayerSkipConfig([0], "blocks", **options))
+        apply_layer_skip(each, LayerSkipConfig([0], "transformer_blocks", **options))
     assert_same(model, stock, inputs)
 
 
@@ -278,3 +285,28 @@ def test_bad_arguments(caplog):
         aule.enable("stable-diffusion")
     aule.enable(torch.nn.Linear(2, 2))
     assert "found no attention in Linear" in caplog.text
+
+
+def test_two_processes_match_one_under_ulysses_and_ring():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*torchrun, f"--master-port={port}", TESTS / "support/context_parallel.py"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert done.stdout.count("all match") == 2, done.stderr[-3000:]
+
+
+def test_this_file_on_the_oldest_diffusers(full):
+    oldest = TESTS.parent / ".cache/diffusers-oldest"
+    version = next(oldest.glob("diffusers-*.dist-info")).name.split("-")[1].removesuffix(".0.dist")
+    assert f'"diffusers>={version}"' in (TESTS.parent / "pyproject.toml").read_text()
+    chosen = "not oldest" if full else "every_family or general_route or ip_adapter and not compiles"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, "-k", chosen]
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPATH": str(oldest), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+    )
+    assert done.returncode == 0, done.stdout[-6000:]

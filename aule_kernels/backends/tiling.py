@@ -54,12 +54,12 @@ def segments(problem: Problem, tensors: Tensors) -> list[Segment]:
     if tensors.query_starts is None or tensors.key_starts is None:
         queries, keys = range(problem.queries), range(problem.keys)
         return [Segment(entry, entry, queries, keys, problem.shift) for entry in range(problem.batch)]
-    spans = zip(
+    pairs = zip(
         spans("cu_seqlens_q", tensors.query_starts, problem.queries),
         spans("cu_seqlens_k", tensors.key_starts, problem.keys),
         strict=True,
     )
     return [
         Segment(entry, 0, queries, keys, len(keys) - len(queries) if problem.bottom_right else 0)
-        for entry, (queries, keys) in enumerate(spans)
+        for entry, (queries, keys) in enumerate(pairs)
     ]

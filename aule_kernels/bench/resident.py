@@ -1,13 +1,19 @@
 """The time of a Vulkan shader alone, with its data already on the device, as ggml's is measured."""
 
+import dataclasses
 import statistics
 import time
 
+import torch
+
+import aule_kernels as aule
+from aule_kernels.backends import vulkan
 from aule_kernels.backends.vulkan.adapter import Adapter
 from aule_kernels.backends.vulkan.pieces import Piece, Submit, plan_pieces
-from aule_kernels.backends.vulkan.runtime import MAX_PIECE_BYTES, runtime_of, write_inputs
 from aule_kernels.backends.vulkan.variants import Variant
-from aule_kernels.problem import Problem, Tensors
+from aule_kernels.bench.calls import checked_error
+from aule_kernels.bench.workloads import Workload
+from aule_kernels.problem import Options, Problem, Tensors, describe
 
 TURN_SECONDS = 0.1
 MAX_REPEATS = 100
@@ -15,6 +21,8 @@ MAX_REPEATS = 100
 
 def shader_seconds(problem: Problem, tensors: Tensors, adapter: Adapter, variant: Variant) -> float:
     """Each submit runs its dispatch many times, with a barrier between them. The median of five turns."""
+    from aule_kernels.backends.vulkan.runtime import MAX_PIECE_BYTES, runtime_of, write_inputs  # loads Vulkan
+
     runtime, seconds = runtime_of(adapter), 0.0
     with runtime.device.lock:
         pipeline, slot = runtime.device.pipeline(variant), runtime.slots[0]
@@ -36,3 +44,28 @@ def shader_seconds(problem: Problem, tensors: Tensors, adapter: Adapter, variant
             turn(repeats)
             seconds += statistics.median(turn(repeats) for _ in range(5))
     return seconds
+
+
+@dataclasses.dataclass(frozen=True)
+class ShaderMeasurement:
+    workload: str
+    kernel: str
+    seconds: float
+    tflops: float
+    error: float
+
+
+def measure(workload: Workload, matrix: bool) -> ShaderMeasurement:
+    """In fp16, which every device and ggml take."""
+    tensors = dataclasses.replace(workload, dtype="float16").tensors(torch.device("cpu"))
+    pinned = aule.configure(backend="vulkan", fallback=False, vulkan_matrix=matrix, vulkan_max_head_dim=256)
+    with pinned as settings, aule.record() as report:
+        error = checked_error(
+            aule.scaled_dot_product_attention(tensors.query, tensors.key, tensors.value, tensors.mask), tensors
+        )
+    (name,) = report.kernels
+    problem, adapter = describe(tensors, Options(), False), vulkan.adapter_in_use(settings)
+    variant = (vulkan.MATRIX if name.endswith("matrix") else vulkan.SCALAR).variant(problem, adapter)
+    assert variant is not None
+    seconds = shader_seconds(problem, tensors, adapter, variant)
+    return ShaderMeasurement(workload.name, name, seconds, workload.flops / seconds / 1e12, error)

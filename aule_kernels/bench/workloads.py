@@ -58,10 +58,11 @@ def parse(text: str) -> Workload:
     if (name := text.strip().lower()) in known:
         return known[name]
     *sizes, dtype = (part.strip() for part in name.split(","))
-    if len(sizes) == 5 and all(size.isdecimal() and int(size) for size in sizes):
-        if dtype in ("float16", "bfloat16", "float32"):
-            batch, heads, queries, keys, head_dim = map(int, sizes)
-            return Workload(",".join([*sizes, dtype]), batch, heads, queries, keys, head_dim, dtype)
+    dtype = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}.get(dtype, dtype)
+    counts = [int(size) for size in sizes if size.isdecimal() and int(size)]
+    if len(counts) == len(sizes) == 5 and dtype in ("float16", "bfloat16", "float32"):
+        batch, heads, queries, keys, head_dim = counts
+        return Workload(",".join([*sizes, dtype]), batch, heads, queries, keys, head_dim, dtype)
     raise InputError(
         f"Unknown workload {text!r}. Name one of {', '.join(known)}, "
         "or give batch,heads,queries,keys,head_dim,dtype, such as 1,24,4608,4608,128,bfloat16."

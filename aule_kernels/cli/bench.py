@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 import statistics
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 import aule_kernels as aule
-from aule_kernels.bench import calls, models, workloads
+from aule_kernels.bench import calls, models, resident, training, workloads
 from aule_kernels.cli.devices import device_name, pick_device
 from aule_kernels.errors import InputError, UnsupportedError
 
@@ -45,6 +46,14 @@ _STEP_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Calls": lambda row: ", ".join(f"{name} {n} ({n / sum(row.calls.values()):.0%})" for name, n in row.calls.items()),
     "Difference": lambda row: f"{row.difference:.0e}",
 }
+_TRAINING_COLUMNS: dict[str, Callable[[Any], str]] = {
+    "Case": lambda row: row.case,
+    "Kernel": lambda row: row.kernel,
+    "Peer": lambda row: row.peer,
+    "Aule ms": lambda row: _milliseconds(row.seconds),
+    "Peer ms": lambda row: _milliseconds(row.peer_seconds),
+    "Ratio": lambda row: f"{row.ratio:.2f}x",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,13 +65,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--sharpness", type=float, default=1, metavar="X", help="multiply the queries by X")
     parser.add_argument("--peer", choices=calls.PEERS, default="default", help="which of torch's kernels to race")
-    parser.add_argument("--models", action="store_true", help=f"time whole steps of {', '.join(models.MODELS)}")
+    suites = parser.add_mutually_exclusive_group()
+    suites.add_argument("--training", action="store_true", help="time gradients, packed sequences and windows")
+    suites.add_argument("--shaders", action="store_true", help="time the Vulkan shaders, with data on the device")
+    suites.add_argument("--models", action="store_true", help=f"time whole steps of {', '.join(models.MODELS)}")
     parser.add_argument("--mode", choices=("eager", "compiled"), help="with --models, only this mode")
 
 
 def _call_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
-    if options.mode:
-        raise InputError("--mode goes with --models.")
     standard = workloads.standard()
     chosen = [workloads.parse(name) for name in options.names or standard]
     chosen = [each.for_cpu() if device.type == "cpu" and each.name in standard else each for each in chosen]
@@ -72,8 +82,6 @@ def _call_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
 
 
 def _step_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
-    if options.sharpness != 1 or options.peer != "default":
-        raise InputError("--sharpness and --peer apply to single calls, not to --models.")
     # On a CPU the others take minutes a step, and Flux takes 48 GB.
     names = [name.strip().lower() for name in options.names] or (["sd15"] if device.type == "cpu" else models.MODELS)
     if unknown := [name for name in names if name not in models.MODELS]:
@@ -97,27 +105,55 @@ def _run_jobs(jobs: Jobs) -> tuple[list[Any], dict[str, str]]:
     return rows, failures
 
 
+def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dict[str, Callable[[Any], str]]]:
+    if options.mode and not options.models:
+        raise InputError("--mode goes with --models.")
+    if (options.models or options.training or options.shaders) and (
+        options.sharpness != 1 or options.peer != "default"
+    ):
+        raise InputError("--sharpness and --peer apply to single calls, not to --models, --training or --shaders.")
+    if options.training and options.names:
+        raise InputError("--training runs a fixed list of cases, and takes no names.")
+    if options.shaders:
+        if options.backend or options.device:
+            raise InputError("--shaders takes no --backend or --device. AULE_VULKAN_DEVICE chooses the GPU.")
+        chosen = map(workloads.parse, options.names or ["sd15_self", "sdxl_hi", "sdxl_cross", "flux"])
+        shaders = itertools.product(chosen, [True, False])
+        jobs: Jobs = {
+            f"{each.name}, matrix={on}": functools.partial(resident.measure, each, on) for each, on in shaders
+        }
+        return jobs, {title: _CALL_COLUMNS[title] for title in ("Workload", "Kernel", "Aule ms", "TFLOP/s", "Error")}
+    if options.training:
+        return dict(training.cases(device)), _TRAINING_COLUMNS
+    return (
+        (_step_jobs(options, device), _STEP_COLUMNS) if options.models else (_call_jobs(options, device), _CALL_COLUMNS)
+    )
+
+
 def run(options: argparse.Namespace) -> int:
     device = pick_device(options.device)
-    jobs = (_step_jobs if options.models else _call_jobs)(options, device)
+    jobs, columns = _suite(options, device)
     with aule.configure(**({"backend": options.backend, "fallback": False} if options.backend else {})):
         rows, failures = _run_jobs(jobs)
-    mean = statistics.geometric_mean(row.ratio for row in rows) if rows else None
+    # The training cases have different peers, and the shaders have none here.
+    has_mean = rows and not (options.training or options.shaders)
+    mean = statistics.geometric_mean(row.ratio for row in rows) if has_mean else None
+    where = "; ".join(aule.get_backend_info()["vulkan"]["devices"]) if options.shaders else device_name(device)
     if options.json:
-        setup = {"device": device_name(device), "torch": torch.__version__, "geometric_mean": mean}
+        setup = {"device": where, "torch": torch.__version__, "geometric_mean": mean}
         print(json.dumps({**setup, "results": list(map(dataclasses.asdict, rows)), "failures": failures}, indent=2))
         return 1 if failures else 0
 
-    columns = _STEP_COLUMNS if options.models else _CALL_COLUMNS
     columns = {title: cell for title, cell in columns.items() if any(map(cell, rows))}
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*(cell(row) for cell in columns.values()))
-    print(f"{device_name(device)}, torch {torch.__version__}. A ratio above 1 means that Aule is faster.")
-    if device.type == "cpu" and not options.models:
+    print(f"{where}, torch {torch.__version__}." + " A ratio above 1 means that Aule is faster." * ("Ratio" in columns))
+    if device.type == "cpu" and not options.models and any("," not in name for name in jobs):
         print("On the CPU, the named workloads are cut to fp32, 2 heads and 4,096 tokens.")
-    if mean:
+    if rows:
         Console(width=max(Console().width, 110)).print(table)
+    if mean:
         print(f"Geometric mean: {mean:.2f}x")
     for name, failure in failures.items():
         print(f"{name}: {failure}")

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,9 @@ def _load(name: str, device: torch.device) -> Any:
         dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
     folder = Path(name).expanduser()
     try:
-        pipe = diffusers.DiffusionPipeline.from_pretrained(folder if folder.is_dir() else name, torch_dtype=dtype)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # older versions know only `torch_dtype`
+            pipe = diffusers.DiffusionPipeline.from_pretrained(folder if folder.is_dir() else name, torch_dtype=dtype)
     except Exception as error:  # the hub's client alone raises a dozen unrelated kinds
         if folder.is_dir():
             raise InputError(f"The folder {name} does not load as a diffusers pipeline ({summarise(error)}).") from None
@@ -90,7 +93,9 @@ def _save(images: NDArray[Any], path: Path) -> None:
     from PIL import Image
 
     rows = np.split(images, SHEET_SIDE) if len(images) == SHEET_SIDE**2 else [images]
-    sheet = Image.fromarray((np.vstack([np.hstack(row) for row in rows]) * 255).round().astype(np.uint8).squeeze())
+    sheet = Image.fromarray(
+        (np.vstack([np.hstack(list(row)) for row in rows]) * 255).round().astype(np.uint8).squeeze()
+    )
     zoom = max(SHEET_PIXELS // max(sheet.size), 1)
     sheet.resize((sheet.width * zoom, sheet.height * zoom), Image.Resampling.LANCZOS).save(path)
 

@@ -47,25 +47,25 @@ def _timesteps():
     return torch.tensor([10.0, 500.0])
 
 
-_UNET = dict(
-    block_out_channels=(16, 32),
-    layers_per_block=1,
-    norm_num_groups=8,
-    cross_attention_dim=24,
-    attention_head_dim=2,
-    down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
-)
+_UNET = {
+    "block_out_channels": (16, 32),
+    "layers_per_block": 1,
+    "norm_num_groups": 8,
+    "cross_attention_dim": 24,
+    "attention_head_dim": 2,
+    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+}
 
 
 @family
 def unet():
     model = diffusers.UNet2DConditionModel(sample_size=8, up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"), **_UNET)
-    return model, dict(
-        sample=randn(2, 4, 8, 8),
-        timestep=_timesteps(),
-        encoder_hidden_states=randn(2, 7, 24),
-        encoder_attention_mask=_mask(),
-    )
+    return model, {
+        "sample": randn(2, 4, 8, 8),
+        "timestep": _timesteps(),
+        "encoder_hidden_states": randn(2, 7, 24),
+        "encoder_attention_mask": _mask(),
+    }
 
 
 def unet_ip_state(model):
@@ -111,45 +111,49 @@ def unet2d():
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("AttnUpBlock2D", "UpBlock2D"),
     )
-    return model, dict(sample=randn(2, 3, 8, 8), timestep=_timesteps())
+    return model, {"sample": randn(2, 3, 8, 8), "timestep": _timesteps()}
 
 
 @family
 def controlnet():
     model = diffusers.ControlNetModel(conditioning_embedding_out_channels=(8, 16), **_UNET)
-    return model, dict(
-        sample=randn(2, 4, 8, 8),
-        timestep=_timesteps(),
-        encoder_hidden_states=randn(2, 7, 24),
-        controlnet_cond=randn(2, 3, 16, 16),
-    )
+    return model, {
+        "sample": randn(2, 4, 8, 8),
+        "timestep": _timesteps(),
+        "encoder_hidden_states": randn(2, 7, 24),
+        "controlnet_cond": randn(2, 3, 16, 16),
+    }
 
 
 @family
 def vae_kl():
-    return diffusers.AutoencoderKL(block_out_channels=(16,), norm_num_groups=8), dict(sample=randn(2, 3, 8, 8))
+    return diffusers.AutoencoderKL(block_out_channels=(16,), norm_num_groups=8), {"sample": randn(2, 3, 8, 8)}
 
 
-_VAE3D = dict(base_dim=4, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+_VAE3D = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1}
 
 
 @family
 def vae_wan():
-    return diffusers.AutoencoderKLWan(**_VAE3D), dict(sample=randn(2, 3, 5, 16, 16))
+    return diffusers.AutoencoderKLWan(**_VAE3D), {"sample": randn(2, 3, 5, 16, 16)}
 
 
 @family
 def vae_qwen():
-    return diffusers.AutoencoderKLQwenImage(**_VAE3D), dict(sample=randn(2, 3, 1, 16, 16))
+    return diffusers.AutoencoderKLQwenImage(**_VAE3D), {"sample": randn(2, 3, 1, 16, 16)}
 
 
-_HEADS = dict(num_attention_heads=2, attention_head_dim=16)
+_HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 
 
 @family
 def dit():
     model = diffusers.DiTTransformer2DModel(num_layers=2, sample_size=8, **_HEADS)
-    return model, dict(hidden_states=randn(2, 4, 8, 8), timestep=_timesteps().long(), class_labels=torch.tensor([1, 2]))
+    return model, {
+        "hidden_states": randn(2, 4, 8, 8),
+        "timestep": _timesteps().long(),
+        "class_labels": torch.tensor([1, 2]),
+    }
 
 
 @family
@@ -166,12 +170,12 @@ def sd3():
         qk_norm="rms_norm",
         **_HEADS,
     )
-    return model, dict(
-        hidden_states=randn(2, 4, 8, 8),
-        encoder_hidden_states=randn(2, 7, 24),
-        pooled_projections=randn(2, 12),
-        timestep=_timesteps(),
-    )
+    return model, {
+        "hidden_states": randn(2, 4, 8, 8),
+        "encoder_hidden_states": randn(2, 7, 24),
+        "pooled_projections": randn(2, 12),
+        "timestep": _timesteps(),
+    }
 
 
 def _ids(n, axes):
@@ -189,14 +193,14 @@ def flux():
         axes_dims_rope=(4, 4, 8),
         **_HEADS,
     )
-    return model, dict(
-        hidden_states=randn(2, 16, 4),
-        encoder_hidden_states=randn(2, 8, 24),
-        pooled_projections=randn(2, 12),
-        timestep=_timesteps() / 1000,
-        img_ids=_ids(16, 3),
-        txt_ids=torch.zeros(8, 3),
-    )
+    return model, {
+        "hidden_states": randn(2, 16, 4),
+        "encoder_hidden_states": randn(2, 8, 24),
+        "pooled_projections": randn(2, 12),
+        "timestep": _timesteps() / 1000,
+        "img_ids": _ids(16, 3),
+        "txt_ids": torch.zeros(8, 3),
+    }
 
 
 def flux_ip_state():
@@ -227,14 +231,14 @@ def flux2():
     model = diffusers.Flux2Transformer2DModel(
         in_channels=4, num_layers=1, num_single_layers=1, joint_attention_dim=24, axes_dims_rope=(4, 4, 4, 4), **_HEADS
     )
-    return model, dict(
-        hidden_states=randn(2, 16, 4),
-        encoder_hidden_states=randn(2, 8, 24),
-        timestep=_timesteps() / 1000,
-        guidance=torch.ones(2),
-        img_ids=_ids(16, 4),
-        txt_ids=_ids(8, 4),
-    )
+    return model, {
+        "hidden_states": randn(2, 16, 4),
+        "encoder_hidden_states": randn(2, 8, 24),
+        "timestep": _timesteps() / 1000,
+        "guidance": torch.ones(2),
+        "img_ids": _ids(16, 4),
+        "txt_ids": _ids(8, 4),
+    }
 
 
 @family
@@ -242,13 +246,13 @@ def qwenimage():
     model = diffusers.QwenImageTransformer2DModel(
         in_channels=16, out_channels=4, num_layers=2, joint_attention_dim=24, axes_dims_rope=(8, 4, 4), **_HEADS
     )
-    return model, dict(
-        hidden_states=randn(2, 16, 16),
-        encoder_hidden_states=randn(2, 8, 24),
-        encoder_hidden_states_mask=_mask(8),
-        timestep=_timesteps() / 1000,
-        img_shapes=[[(1, 4, 4)]] * 2,
-    )
+    return model, {
+        "hidden_states": randn(2, 16, 16),
+        "encoder_hidden_states": randn(2, 8, 24),
+        "encoder_hidden_states_mask": _mask(8),
+        "timestep": _timesteps() / 1000,
+        "img_shapes": [[(1, 4, 4)]] * 2,
+    }
 
 
 @family
@@ -256,7 +260,11 @@ def wan():
     model = diffusers.WanTransformer3DModel(
         in_channels=4, out_channels=4, text_dim=24, ffn_dim=32, num_layers=2, rope_max_seq_len=32, **_HEADS
     )
-    return model, dict(hidden_states=randn(2, 4, 2, 8, 8), timestep=_timesteps(), encoder_hidden_states=randn(2, 8, 24))
+    return model, {
+        "hidden_states": randn(2, 4, 2, 8, 8),
+        "timestep": _timesteps(),
+        "encoder_hidden_states": randn(2, 8, 24),
+    }
 
 
 @family
@@ -272,14 +280,14 @@ def hunyuan_video():
         rope_axes_dim=(4, 6, 6),
         **_HEADS,
     )
-    return model, dict(
-        hidden_states=randn(2, 4, 2, 8, 8),
-        timestep=_timesteps(),
-        encoder_hidden_states=randn(2, 7, 24),
-        encoder_attention_mask=_mask(),
-        pooled_projections=randn(2, 12),
-        guidance=torch.ones(2),
-    )
+    return model, {
+        "hidden_states": randn(2, 4, 2, 8, 8),
+        "timestep": _timesteps(),
+        "encoder_hidden_states": randn(2, 7, 24),
+        "encoder_attention_mask": _mask(),
+        "pooled_projections": randn(2, 12),
+        "guidance": torch.ones(2),
+    }
 
 
 @family
@@ -287,15 +295,15 @@ def ltx():
     model = diffusers.LTXVideoTransformer3DModel(
         in_channels=4, out_channels=4, cross_attention_dim=32, num_layers=2, caption_channels=24, **_HEADS
     )
-    return model, dict(
-        hidden_states=randn(2, 32, 4),
-        encoder_hidden_states=randn(2, 8, 24),
-        timestep=_timesteps(),
-        encoder_attention_mask=_mask(8),
-        num_frames=2,
-        height=4,
-        width=4,
-    )
+    return model, {
+        "hidden_states": randn(2, 32, 4),
+        "encoder_hidden_states": randn(2, 8, 24),
+        "timestep": _timesteps(),
+        "encoder_attention_mask": _mask(8),
+        "num_frames": 2,
+        "height": 4,
+        "width": 4,
+    }
 
 
 @family
@@ -314,12 +322,12 @@ def cogvideox():
         **_HEADS,
     )
     a = randn(32, 8).repeat_interleave(2, -1)
-    return model, dict(
-        hidden_states=randn(2, 2, 4, 8, 8),
-        encoder_hidden_states=randn(2, 7, 24),
-        timestep=_timesteps(),
-        image_rotary_emb=(a.cos(), a.sin()),
-    )
+    return model, {
+        "hidden_states": randn(2, 2, 4, 8, 8),
+        "encoder_hidden_states": randn(2, 7, 24),
+        "timestep": _timesteps(),
+        "image_rotary_emb": (a.cos(), a.sin()),
+    }
 
 
 @family
@@ -327,13 +335,13 @@ def pixart():
     model = diffusers.PixArtTransformer2DModel(
         num_layers=2, cross_attention_dim=32, sample_size=8, caption_channels=24, **_HEADS
     )
-    return model, dict(
-        hidden_states=randn(2, 4, 8, 8),
-        encoder_hidden_states=randn(2, 7, 24),
-        timestep=_timesteps(),
-        encoder_attention_mask=_mask(),
-        added_cond_kwargs={"resolution": None, "aspect_ratio": None},
-    )
+    return model, {
+        "hidden_states": randn(2, 4, 8, 8),
+        "encoder_hidden_states": randn(2, 7, 24),
+        "timestep": _timesteps(),
+        "encoder_attention_mask": _mask(),
+        "added_cond_kwargs": {"resolution": None, "aspect_ratio": None},
+    }
 
 
 @family
@@ -349,12 +357,12 @@ def sana():
         sample_size=4,
         **_HEADS,
     )
-    return model, dict(
-        hidden_states=randn(2, 4, 4, 4),
-        encoder_hidden_states=randn(2, 7, 24),
-        timestep=_timesteps(),
-        encoder_attention_mask=_mask(),
-    )
+    return model, {
+        "hidden_states": randn(2, 4, 4, 4),
+        "encoder_hidden_states": randn(2, 7, 24),
+        "timestep": _timesteps(),
+        "encoder_attention_mask": _mask(),
+    }
 
 
 @family
@@ -372,6 +380,8 @@ def zimage():
     )
     with torch.no_grad():  # may be created with torch.empty
         model.x_pad_token.normal_(), model.cap_pad_token.normal_()
-    return model, dict(
-        x=[randn(4, 1, 8, 8), randn(4, 1, 8, 8)], t=_timesteps() / 1000, cap_feats=[randn(7, 24), randn(40, 24)]
-    )
+    return model, {
+        "x": [randn(4, 1, 8, 8), randn(4, 1, 8, 8)],
+        "t": _timesteps() / 1000,
+        "cap_feats": [randn(7, 24), randn(40, 24)],
+    }

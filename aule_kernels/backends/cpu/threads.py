@@ -80,7 +80,8 @@ def for_each(run: Callable[[Task], None], tasks: Sequence[Task], work: int) -> N
 
     count = min(torch.get_num_threads(), len(tasks)) if work >= MIN_THREADED_WORK and _blas() is not None else 1
     helpers = [threading.Thread(target=drain, name="aule-cpu", daemon=True) for _ in range(count - 1)]
-    with _one_blas_thread() if helpers else contextlib.nullcontext():
+    # Even with no helpers: BLAS's idle threads spin, and take the cores from torch's next operation.
+    with _one_blas_thread() if _blas() is not None else contextlib.nullcontext():
         for helper in helpers:
             helper.start()
         drain()

@@ -142,7 +142,9 @@ class Program:
         types, constants, hints = self._signature
         source_type = ASTSource
         if self.kernel.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource as source_type
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            source_type = GluonASTSource
         source = source_type(self.kernel, dict(zip(self.kernel.arg_names, types, strict=True)), constants, hints)
         # With its scale fused into the subtraction, a large score differs from itself as the row's peak,
         # by enough to overflow. Kernels ask for a fused multiply-add where it is safe.

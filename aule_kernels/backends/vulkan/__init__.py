@@ -48,7 +48,7 @@ def chosen_adapter(settings: Settings) -> Adapter | str:
     return pick(adapters, settings.vulkan_device) or f"vulkan_device {settings.vulkan_device!r} matches none of {known}"
 
 
-def _adapter(settings: Settings) -> Adapter:
+def adapter_in_use(settings: Settings) -> Adapter:
     adapter = chosen_adapter(settings)
     assert isinstance(adapter, Adapter), adapter
     return adapter
@@ -66,9 +66,9 @@ class ScalarKernel(Kernel):
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
         from aule_kernels.backends.vulkan import runtime
 
-        variant = self.variant(problem, _adapter(settings))
+        variant = self.variant(problem, adapter_in_use(settings))
         assert variant is not None
-        return runtime.prepare(problem, _adapter(settings), variant)
+        return runtime.prepare(problem, adapter_in_use(settings), variant)
 
 
 class MatrixKernel(ScalarKernel):
@@ -79,7 +79,7 @@ class MatrixKernel(ScalarKernel):
         return variants.matrix(problem, adapter)
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
-        reasons, adapter = super().refusals(problem, settings), _adapter(settings)
+        reasons, adapter = super().refusals(problem, settings), adapter_in_use(settings)
         if problem.needs_lse:
             reasons.append("it sums rounded weights, which is right for the output and coarse for the log-sum-exp")
         if problem.dtype not in dict(adapter.matrix_shapes):

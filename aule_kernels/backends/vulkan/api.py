@@ -6,9 +6,11 @@ import weakref
 from typing import Any
 
 import cffi
-import vulkan as vk
+import vulkan
 
-ffi, lib = vk.ffi, vk.lib
+from aule_kernels.errors import DeviceError
+
+vk, ffi, lib = vulkan, vulkan.ffi, vulkan.lib
 
 _children: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -19,7 +21,7 @@ _newer = cffi.FFI()
 _newer.cdef("typedef struct { int sType; void *pNext; uint32_t type, dotProduct, cooperativeMatrix; } Bfloat16;")
 
 
-class VulkanError(RuntimeError):
+class VulkanError(DeviceError):
     """Never worded as "out of memory": that is not torch's memory, so the next back end may well succeed."""
 
     def __init__(self, call: str, result: int) -> None:

@@ -113,6 +113,8 @@ class Device:
         pipeline = ffi.new("VkPipeline *")
         try:
             api.call("vkCreateComputePipelines", self.handle, ffi.NULL, 1, info, ffi.NULL, pipeline)
+        except api.VulkanError as error:  # this shader's fault, and the other may well compile
+            raise RuntimeError(f"the driver cannot compile it ({error})") from error
         finally:
             lib.vkDestroyShaderModule(self.handle, module, ffi.NULL)
         return pipeline[0]

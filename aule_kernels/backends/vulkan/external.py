@@ -62,7 +62,9 @@ class Import:
             except OSError:
                 os.close(descriptor)
                 raise
-            _call("ExternalMemoryGetMappedBuffer", ctypes.byref(self._pointer), self._memory, ctypes.byref(_Span(0, size)))
+            _call(
+                "ExternalMemoryGetMappedBuffer", ctypes.byref(self._pointer), self._memory, ctypes.byref(_Span(0, size))
+            )
             interface = {"shape": (size,), "typestr": "|u1", "data": (self._pointer.value, False), "version": 2}
             self.bytes = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
 

@@ -21,7 +21,9 @@ _COMPONENTS = {torch.float16: vk.VK_COMPONENT_TYPE_FLOAT16_KHR, torch.bfloat16: 
 def instance() -> Any:
     available = api.listed(lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", ffi.NULL)
     # MoltenVK is hidden without this.
-    portability = [name for each in available if (name := api.text(each.extensionName)) == "VK_KHR_portability_enumeration"]
+    portability = [
+        name for each in available if (name := api.text(each.extensionName)) == "VK_KHR_portability_enumeration"
+    ]
     info = struct(
         "VkInstanceCreateInfo",
         flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portability else 0,
@@ -97,6 +99,7 @@ def _describe(index: int, physical: Any) -> Adapter | None:
     has_matrices = (
         facts.apiVersion >= VULKAN_1_3
         and "VK_KHR_cooperative_matrix" in extensions
+        and _features(physical, struct("VkPhysicalDeviceCooperativeMatrixFeaturesKHR")).cooperativeMatrix
         and _properties(physical, "Vulkan13Properties").requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
         and _matrices_are_trusted(physical, facts.vendorID, extensions)
     )

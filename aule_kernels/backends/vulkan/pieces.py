@@ -52,7 +52,14 @@ def _regions(problem: Problem, entries: int, heads: int, rows: int, keys: int) -
     if problem.mask:
         varying = (size if stride else 1 for size, stride in zip(per_query, problem.mask.strides, strict=False))
         mask_shape = (*varying, keys)
-    shapes = [(*per_query, depth), (*per_key, depth), (*per_key, width), mask_shape, (*per_query, width), (*per_query, 2)]
+    shapes = [
+        (*per_query, depth),
+        (*per_key, depth),
+        (*per_key, width),
+        mask_shape,
+        (*per_query, width),
+        (*per_query, 2),
+    ]
     regions, offset = [], 0
     for index, shape in enumerate(shapes):
         regions.append(Region(offset, shape, itemsize if index < 3 else 4))
@@ -94,11 +101,15 @@ def _submits(
     row_blocks = -(-rows // variant.rows)
     call = (row_blocks, heads, heads // kv_heads, rows, keys, shift, problem.scale, *mask_strides)
     affordable = int(adapter.submit_flops / (_flops_per_key(problem, variant) * keys))
-    spans = blocks(range(entries * heads * row_blocks * variant.slices), max(min(affordable, adapter.max_workgroups), 1))
+    spans = blocks(
+        range(entries * heads * row_blocks * variant.slices), max(min(affordable, adapter.max_workgroups), 1)
+    )
     return tuple(Submit(struct.pack(CALL_FORMAT, span.start, *call), len(span)) for span in spans)
 
 
-def plan_pieces(problem: Problem, variant: Variant, adapter: Adapter, wanted_bytes: int, most_bytes: int) -> list[Piece]:
+def plan_pieces(
+    problem: Problem, variant: Variant, adapter: Adapter, wanted_bytes: int, most_bytes: int
+) -> list[Piece]:
     most_bytes = min(most_bytes, adapter.buffer_bytes)
     entries, heads, rows, keys = _piece_size(problem, variant, adapter, min(wanted_bytes, most_bytes), most_bytes)
     pieces = []

@@ -135,7 +135,9 @@ def _merged(out: Tensor, stats: Tensor, other_out: Tensor, other_stats: Tensor) 
     reference = torch.maximum(stats[..., :1], other_stats[..., :1])
     weight, other_weight = ((each[..., :1] - reference).exp() * each[..., 1:] for each in (stats, other_stats))
     total = weight + other_weight
-    return (out * weight + other_out * other_weight) / total.masked_fill(total == 0, 1), torch.cat([reference, total], -1)
+    return (out * weight + other_out * other_weight) / total.masked_fill(total == 0, 1), torch.cat(
+        [reference, total], -1
+    )
 
 
 _runtimes: dict[Adapter, Runtime] = {}

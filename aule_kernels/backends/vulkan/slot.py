@@ -33,7 +33,9 @@ class Slot:
         resettable = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
         self._command_pool = api.create("CommandPool", handle, flags=resettable, queueFamilyIndex=device.family)
         self._commands = ffi.new("VkCommandBuffer[]", QUEUED_SUBMITS)
-        wanted = struct("VkCommandBufferAllocateInfo", commandPool=self._command_pool, commandBufferCount=QUEUED_SUBMITS)
+        wanted = struct(
+            "VkCommandBufferAllocateInfo", commandPool=self._command_pool, commandBufferCount=QUEUED_SUBMITS
+        )
         api.call("vkAllocateCommandBuffers", handle, wanted, self._commands)
         self._fences = ffi.new("VkFence[]", [api.create("Fence", handle) for _ in range(QUEUED_SUBMITS)])
         self._queued: list[int] = []
@@ -42,7 +44,10 @@ class Slot:
         self._descriptor_pool = api.create("DescriptorPool", handle, maxSets=1, poolSizeCount=1, pPoolSizes=sizes)
         layouts = ffi.new("VkDescriptorSetLayout *", device.set_layout)
         wanted = struct(
-            "VkDescriptorSetAllocateInfo", descriptorPool=self._descriptor_pool, descriptorSetCount=1, pSetLayouts=layouts
+            "VkDescriptorSetAllocateInfo",
+            descriptorPool=self._descriptor_pool,
+            descriptorSetCount=1,
+            pSetLayouts=layouts,
         )
         self._set = ffi.new("VkDescriptorSet *")
         api.call("vkAllocateDescriptorSets", handle, wanted, self._set)
@@ -68,7 +73,11 @@ class Slot:
     def bind(self, piece: Piece) -> None:
         spans = ffi.new("VkDescriptorBufferInfo[]", [(self.memory.buffer, r.offset, r.size) for r in piece.regions])
         write = struct(
-            "VkWriteDescriptorSet", dstSet=self._set[0], descriptorCount=BINDINGS, descriptorType=_STORAGE, pBufferInfo=spans
+            "VkWriteDescriptorSet",
+            dstSet=self._set[0],
+            descriptorCount=BINDINGS,
+            descriptorType=_STORAGE,
+            pBufferInfo=spans,
         )
         lib.vkUpdateDescriptorSets(self.device.handle, 1, write, 0, ffi.NULL)
 
@@ -98,7 +107,12 @@ class Slot:
         self._queued.append(index)
 
     def _barrier(
-        self, commands: Any, buffer: Any, before: tuple[int, int], after: tuple[int, int], owners: tuple[int, int] = (0, 0)
+        self,
+        commands: Any,
+        buffer: Any,
+        before: tuple[int, int],
+        after: tuple[int, int],
+        owners: tuple[int, int] = (0, 0),
     ) -> None:
         fields = (vk.VK_STRUCTURE_TYPE_BUFFER_MEMORY_BARRIER, ffi.NULL, before[1], after[1], *owners, buffer, 0)
         barrier = ffi.new("VkBufferMemoryBarrier *", (*fields, self.memory.size))
@@ -117,7 +131,9 @@ class Slot:
         memory = self.memory
         if memory.staging is not None:
             self._barrier(commands, memory.buffer, _SHADER, _TRANSFER)
-            span = ffi.new("VkBufferCopy *", (piece.input_bytes, piece.input_bytes, piece.total_bytes - piece.input_bytes))
+            span = ffi.new(
+                "VkBufferCopy *", (piece.input_bytes, piece.input_bytes, piece.total_bytes - piece.input_bytes)
+            )
             lib.vkCmdCopyBuffer(commands, memory.buffer, memory.staging, 1, span)
             self._barrier(commands, memory.staging, _TRANSFER, _HOST)
         elif memory.shared_with is not None:

@@ -68,7 +68,7 @@ def _expect_aule_processors(owner: Any) -> None:
     owner.set_processor = set_processor
 
 
-def _watch_processors(owner: type) -> None:
+def _watch_processors(owner: Any) -> None:
     """Catch every assignment to `processor`: loaders and guiders make them too, some without `set_processor`.
 
     This changes nothing for a module that has never been given to Aule.
@@ -86,7 +86,7 @@ def _watch_processors(owner: type) -> None:
             own(module, name, value)
 
     set_attribute.watches_processors = True  # type: ignore[attr-defined]
-    owner.__setattr__ = set_attribute  # type: ignore[assignment, method-assign]
+    owner.__setattr__ = set_attribute
 
 
 def _incoming(module: Any, processor: Any) -> Any:
@@ -160,7 +160,7 @@ def disable(target: Target) -> Target:
         state = vars(module).pop(_STATE, None)
         if isinstance(state, _RoutedForward):
             state.layer = None  # if a later hook has wrapped it, it stays there and does nothing
-            if vars(module).get("forward") is state:
+            if id(vars(module).get("forward")) == id(state):
                 del vars(module)["forward"]
                 vars(module).update({"forward": state.inner} if state.inner else {})
         elif (processor := getattr(module, "processor", None)) is not original_of(processor):

@@ -54,7 +54,8 @@ def twin_of(processor: Any, layer: Layer) -> Any:
     original = original_of(processor)
     if inspect.isroutine(original) or isinstance(original, functools.partial):
         raise InputError(f"An attention processor must be an instance of a class, not {original!r}.")
-    twin: Any = object.__new__(_twin_class(type(original), layer))
+    owner: type = type(original)
+    twin: Any = object.__new__(_twin_class(owner, layer))
     object.__setattr__(twin, "__dict__", original.__dict__)
     object.__setattr__(twin, _ORIGINAL, original)
     return twin

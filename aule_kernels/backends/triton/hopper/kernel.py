@@ -37,7 +37,6 @@ from aule_kernels.backends.triton.hopper.sync import (
     fill,
     make_ring,
     pass_turn,
-    peek,
     release,
     start,
     tma_store,
@@ -150,7 +149,7 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
     row_layout: gl.constexpr = gl.SliceLayout(1, out_layout)
     query_at = (gl.to_tensor(ME), gl.to_tensor(0))
     key_at, value_at = start(), start()
-    if C.turns and ME == C.consumers - 1:
+    if C.turns and C.consumers - 1 == ME:
         pass_turn(ME, C.consumers)
 
     for index in range(job_count(shape, schedule)):

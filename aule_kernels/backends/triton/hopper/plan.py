@@ -120,7 +120,7 @@ def _lister(problem: Problem, config: Config, shape: Shape) -> tuple[Program, La
 
 
 def _mask_layout(problem: Problem) -> Layout | None:
-    return problem.mask and layout(problem.mask.strides, problem.mask.dtype, vectors=False)
+    return layout(problem.mask.strides, problem.mask.dtype, vectors=False) if problem.mask else None
 
 
 def make_plan(problem: Problem, card: Card) -> Plan:

@@ -37,7 +37,7 @@ def pack(weights, DTYPE: gl.constexpr):
 
     Carried round a loop as fp16, each pair would be split and joined again on every tile.
     """
-    PTX: gl.constexpr = "cvt.rn.f16x2.f32 $0, $3, $2;" if DTYPE == gl.float16 else "cvt.rn.bf16x2.f32 $0, $3, $2;"
+    PTX: gl.constexpr = "cvt.rn.f16x2.f32 $0, $3, $2;" if gl.float16 == DTYPE else "cvt.rn.bf16x2.f32 $0, $3, $2;"
     return gl.inline_asm_elementwise(PTX + " mov.b32 $1, 0;", "=r,=r,r,r", [weights], gl.int32, is_pure=True, pack=2)
 
 

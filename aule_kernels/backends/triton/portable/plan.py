@@ -62,7 +62,7 @@ def _config(problem: Problem, card: Card, tile: Tile, layouts: list[Strides]) ->
 
 
 def _mask_layout(problem: Problem) -> Layout | None:
-    return problem.mask and layout(problem.mask.strides, problem.mask.dtype, vectors=_mask_rows(problem))
+    return layout(problem.mask.strides, problem.mask.dtype, vectors=_mask_rows(problem)) if problem.mask else None
 
 
 def _program(
@@ -77,7 +77,7 @@ def _program(
     starts = None if problem.sequences is None else pointer(torch.int32, aligned=False)
     inputs = [
         *[pointer(problem.dtype, problem.aligned)] * 3,
-        problem.mask and pointer(problem.mask.dtype, problem.mask.aligned),
+        pointer(problem.mask.dtype, problem.mask.aligned) if problem.mask else None,
         None if problem.slope_strides is None else pointer(torch.float32, aligned=False),
         starts,
         starts,

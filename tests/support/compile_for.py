@@ -1,0 +1,71 @@
+"""Compile our tile choices for a card that is not here, and print what each one needs.
+
+python compile_for.py ARCH [--full]. A process of its own: the tests' Triton is in interpreter mode.
+"""
+
+import itertools
+import json
+import re
+import sys
+
+import torch
+import triton
+
+from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.portable import plan
+from aule_kernels.problem import Options, Tensors, describe
+
+MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma|v_mfma|v_wmma")
+card, full = Card(sys.argv[1], processors=132), "--full" in sys.argv
+
+
+def problem(dtype, head_dim, keys=4096, mask=None, training=False, **options):
+    query, key = (torch.empty(2, n, 8, head_dim, dtype=dtype, device="meta").transpose(1, 2) for n in (4096, keys))
+    masks = {
+        "rows": torch.empty(4096, keys, dtype=dtype, device="meta"),
+        "keys": torch.empty(2, 1, 1, keys, dtype=torch.bool, device="meta"),
+    }
+    tensors = Tensors(query, key, key, masks.get(mask))
+    if options.get("dropout_p"):  # every other extra as well
+        starts = torch.empty(2, dtype=torch.int32, device="meta")
+        tensors = tensors._replace(slopes=torch.empty(8, device="meta"), query_starts=starts, key_starts=starts)
+    return describe(tensors, Options(**options), training)
+
+
+def portable_programs():
+    """Each distinct tile of each kernel once; with --full, at every head size that uses it."""
+    seen = set()
+    kinds = [{}, {"keys": 77}, {"mask": "rows"}]
+    dtypes = [torch.float16, torch.float32, torch.bfloat16]
+    for dtype, head_dim, kind, kernel in itertools.product(dtypes, [512, 256, 128, 64], kinds, plan.PROGRAMS):
+        if kernel == "forward" or head_dim <= 256:
+            call = problem(dtype, head_dim, training=kernel != "forward", **kind)
+            tile = plan.choose_tile(kernel, call, card)
+            key = (kernel, tile, dtype.itemsize, *((head_dim, dtype, "mask" in kind) if full else ()))
+            if key not in seen:
+                seen.add(key)
+                yield f"{kernel} {tile} {call}", dtype, plan.PROGRAMS[kernel](call, card, tile)
+    extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
+    for kernel, build in plan.PROGRAMS.items() if full or card.is_hopper else ():
+        yield f"{kernel} {extras}", torch.float16, build(extras, card, plan.choose_tile(kernel, extras, card))
+
+
+def hopper_programs():
+    from aule_kernels.backends.triton.hopper.plan import make_plan
+
+    calls = [problem(torch.float16, 64, causal=True), problem(torch.bfloat16, 128, mask="keys", return_lse=True)]
+    calls += [problem(torch.bfloat16, 512)]
+    calls += [problem(torch.float16, width, mask=mask) for width in (64, 128, 256) for mask in (None, "rows")] * full
+    for call in calls:
+        made = make_plan(call, card)
+        yield f"hopper {call}", call.dtype, made.main
+        yield from ((f"hopper's pass {call}", torch.float32, each) for each in (made.merge, made.lister) if each)
+
+
+results = []
+families = [hopper_programs()] * card.is_hopper + [portable_programs()] * ("--hopper" not in sys.argv)
+for name, dtype, program in itertools.chain(*families):
+    compiled = program.compile(card)
+    uses_matrices = bool(MATRIX_INSTRUCTION.search(compiled.asm["amdgcn" if card.is_amd else "ptx"]))
+    results.append({"name": name, "shared": compiled.metadata.shared, "matrices": uses_matrices or dtype.itemsize == 4})
+print(json.dumps({"triton": triton.__version__, "programs": results}))

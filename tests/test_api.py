@@ -1,0 +1,194 @@
+"""The public functions: their arguments, their errors, and torch.compile."""
+
+import inspect
+import random
+
+import numpy as np
+import pytest
+import torch
+from support.contract import normal
+from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
+
+import aule_kernels as aule
+from aule_kernels import ops
+from aule_kernels.problem import Options
+
+Q = torch.zeros(2, 4, 5, 8)
+
+
+def test_causal_is_the_default():
+    query, key, value = normal(3, 1, 2, 9, 8)
+    torch.testing.assert_close(aule.flash_attention(query, key, value), torch_sdpa(query, key, value, is_causal=True))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", ">f4"])
+def test_numpy_in_and_out(dtype):
+    arrays = np.random.default_rng(0).standard_normal((3, 1, 2, 9, 8)).astype(dtype)[..., ::-1, :]
+    arrays.flags.writeable = False
+    mask = np.arange(9) < 6
+    out, lse = aule.flash_attention(*arrays, causal=False, mask=mask, return_lse=True)
+    want = torch_sdpa(*torch.from_numpy(arrays.astype("float64")), torch.from_numpy(mask)[None])
+    assert (out.dtype, lse.dtype, lse.shape) == (np.dtype(dtype).newbyteorder("="), np.float32, (1, 2, 9))
+    np.testing.assert_allclose(out, want, atol=2e-3 if dtype == "float16" else 1e-6)
+    np.testing.assert_array_equal(aule.scaled_dot_product_attention(*arrays, mask).dtype, out.dtype)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(5, 8), (7, 8), (7, 3)], {}),
+        ([(2, 5, 8), (2, 7, 8), (2, 7, 8), (2, 5, 7)], {}),
+        ([(2, 3, 4, 5, 8), (2, 3, 4, 7, 8), (2, 3, 4, 7, 8), (3, 1, 5, 7)], {"scale": 0.5}),
+        ([(2, 4, 5, 8), (1, 1, 7, 8), (1, 1, 7, 8)], {"is_causal": True}),
+        ([(1, 1, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8)], {}),
+        ([(2, 4, 5, 8), (7, 8), (4, 7, 8)], {}),
+        ([(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8)], {"enable_gqa": True}),
+        ([(2, 4, 5, 8), (2, 2, 7, 8), (2, 1, 7, 8)], {"enable_gqa": True}),
+        ([(4, 5, 8), (2, 7, 8), (2, 7, 8)], {"enable_gqa": True}),
+    ],
+    ids=str,
+)
+def test_sdpa_means_what_torchs_does(shapes, options):
+    tensors = [normal(*shape) for shape in shapes]
+    with aule.record() as report:
+        got = aule.scaled_dot_product_attention(*tensors, **options)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        torch.testing.assert_close(got, torch_sdpa(*tensors, **options))
+    assert report.calls == {"cpu": 1}
+
+
+def test_sdpa_follows_autocast_and_leaves_special_tensors_to_torch():
+    tensors = normal(3, 2, 1, 2, 5, 8)
+    with torch.autocast("cpu"):
+        assert aule.scaled_dot_product_attention(*tensors[:, 0]).dtype == torch.bfloat16
+    with aule.record() as report:
+        torch.testing.assert_close(torch.vmap(aule.scaled_dot_product_attention)(*tensors), torch_sdpa(*tensors))
+        assert aule.scaled_dot_product_attention(*tensors.to("meta")).is_meta
+    assert report.calls == {"torch": 2}
+
+
+def test_dropout_follows_torchs_seed():
+    def draw(seed):
+        torch.manual_seed(seed)
+        return aule.scaled_dot_product_attention(Q, Q, Q + 1, dropout_p=0.5)
+
+    assert torch.equal(draw(1), draw(1))
+    assert not torch.equal(draw(1), draw(2))
+    assert not aule.flash_attention(Q, Q, Q + 1, dropout_p=1).any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"query": Q[0]}, r"query must be \(batch, heads, length, head_dim\), but has shape \(4, 5, 8\)"),
+        ({"key": Q.half()}, "key is torch.float16, but must match query's torch.float32"),
+        ({"query": Q.long()}, "query must be float16, bfloat16, float32 or float64"),
+        ({"value": Q.to("meta")}, "value is on meta, but must be on query's device"),
+        ({"key": Q[:1]}, "key has batch 1"),
+        ({"key": Q[..., :4]}, "key has head_dim 4"),
+        ({"value": Q[:, :, :3]}, "value has length 3"),
+        ({"value": Q[:, :2]}, "value has 2 heads"),
+        ({"key": Q[:, :3], "value": Q[:, :3]}, "4 heads, which must be a multiple of key's 3"),
+        ({"mask": torch.ones(5, 6, dtype=torch.bool)}, r"mask has shape \(5, 6\), which does not broadcast"),
+        ({"mask": torch.ones(5, 5, dtype=torch.long)}, "mask must be bool or floating point"),
+        ({"key": Q.numpy()}, "must all be torch tensors or all be NumPy arrays"),
+        ({"mask": [True]}, "mask must be a torch tensor or a NumPy array, not list"),
+        ({"scale": float("nan")}, "scale must be finite"),
+        ({"scale": "big"}, "scale must be a number"),
+        ({"causal": 0.125}, "causal must be True or False"),
+        ({"causal": Q}, "causal must be True or False"),
+        ({"window_size": 3}, "window_size must be two whole numbers"),
+        ({"window_size": (-2, 0)}, "each side must be 0 or more"),
+        ({"softcap": -1}, "softcap must be finite and 0 or more"),
+        ({"dropout_p": 2}, "dropout_p must be between 0 and 1"),
+        ({"alibi_slopes": torch.ones(3)}, "alibi_slopes has shape"),
+        ({"query": Q[:, :, :1].expand(2, 4, 2**29, 8)}, "above the limit of 268435456"),
+    ],
+)
+def test_bad_input_names_the_argument(changes, message):
+    aule.flash_attention(Q, Q, Q)  # a cached decision must not let it through
+    with pytest.raises(aule.AuleError, match=message):
+        aule.flash_attention(**{"query": Q, "key": Q, "value": Q} | changes)
+
+
+def test_sdpa_errors():
+    with pytest.raises(aule.AuleError, match="pass enable_gqa=True"):
+        aule.scaled_dot_product_attention(Q, Q[:, :2], Q[:, :2])
+    with pytest.raises(aule.AuleError, match="must broadcast"):
+        aule.scaled_dot_product_attention(Q, *[torch.zeros(3, 4, 5, 8)] * 2)
+
+
+def test_explain_takes_flash_attentions_arguments():
+    assert inspect.signature(aule.explain).parameters == inspect.signature(aule.flash_attention).parameters
+    explanation = aule.explain(*[Q.double()] * 3)
+    assert (explanation.backend, explanation.kernel) == ("torch", "sdpa")
+    assert explanation.reasons.keys() == {"triton", "vulkan", "cpu"}
+    assert "cpu: float64 is not supported" in str(explanation)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("training", [False, True])
+def test_compiles_to_one_graph(backend, training):
+    def model(query, key, value, bias):
+        out, lse = aule.flash_attention(query, key, value, mask=bias, softcap=3.0, return_lse=True)
+        return (
+            aule.scaled_dot_product_attention(out, key, value, enable_gqa=True).transpose(1, 2).flatten(2) * lse.mean()
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for length in (9, 12, 17):
+        shapes = [(2, length, 4, 8), (2, length, 2, 8), (2, length, 2, 8)]
+        tensors = [*(normal(*shape).transpose(1, 2) for shape in shapes), normal(length, length)]
+        tensors = [tensor.requires_grad_(training and (backend == "torch" or tensor.ndim == 4)) for tensor in tensors]
+        with aule.configure(backend=backend), aule.record() as report:
+            got, want = compiled(*tensors), model(*tensors)
+            assert report.calls == {backend: 4}
+            torch.testing.assert_close(got, want)
+            if leaves := [tensor for tensor in tensors if tensor.requires_grad]:
+                torch.testing.assert_close(
+                    *(torch.autograd.grad(out.sum(), leaves) for out in (got, want)), atol=1e-4, rtol=1e-4
+                )
+
+
+def test_the_op_is_registered_correctly():
+    tensors = [normal(2, 5, 2, 8).transpose(1, 2).requires_grad_() for _ in range(3)]
+    torch.library.opcheck(
+        torch.ops.aule.attention, (*tensors, *[None] * 5, *Options(return_lse=True), ops.NO_LAYER, True)
+    )
+
+
+def test_install_and_uninstall():
+    functional, tensors = torch.nn.functional, normal(3, 1, 2, 5, 8)
+    try:
+        aule.install(backend="torch")
+        aule.install(backend="cpu")
+        with aule.record() as report:
+            torch.testing.assert_close(functional.scaled_dot_product_attention(*tensors), torch_sdpa(*tensors))
+            torch.nn.MultiheadAttention(8, 2)(*tensors[:, 0], need_weights=False)
+            aule.uninstall()
+            assert functional.scaled_dot_product_attention is torch_sdpa
+
+            aule.install()
+            ours = functional.scaled_dot_product_attention
+            functional.scaled_dot_product_attention = theirs = lambda *arguments: ours(*arguments)
+            theirs(*tensors)
+            aule.uninstall()
+            assert functional.scaled_dot_product_attention is theirs
+            torch.testing.assert_close(theirs(*tensors), torch_sdpa(*tensors))
+        assert report.calls == {"cpu": 3}
+    finally:
+        aule.uninstall()
+        functional.scaled_dot_product_attention = torch_sdpa
+
+
+def test_random_calls_match_torch():
+    draw = random.Random(0)
+    for _ in range(60):
+        batch, heads, queries, keys, width = (draw.randint(1, top) for top in (3, 3, 700, 700, 70))
+        query, key, value = (normal(batch, heads, length, width) for length in (queries, keys, keys))
+        mask = draw.choice([None, torch.rand(batch, 1, 1, keys) > 0.5, torch.rand(queries, keys) > 0.5])
+        options = {"is_causal": mask is None and draw.random() < 0.5, "scale": draw.choice([None, 0.01, 2.0])}
+        want = torch_sdpa(query.double(), key.double(), value.double(), mask, **options)
+        got = aule.scaled_dot_product_attention(query, key, value, mask, **options)
+        torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)

@@ -1,0 +1,244 @@
+"""Settings, fallback, reports and threads."""
+
+import ast
+import random
+import subprocess
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import threadpoolctl
+import torch
+from support.contract import DEVICE, NUMPY, PORTABLE, SCALAR, TILES, inputs, normal
+from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
+
+import aule_kernels as aule
+from aule_kernels import dispatch, settings
+from aule_kernels.backends import cpu
+from aule_kernels.backends.cpu import unshifted
+
+ROOT = Path(__file__).parent.parent
+QKV = normal(3, 1, 2, 9, 8)
+
+
+def ran(*tensors, **overrides):
+    with aule.configure(**overrides), aule.record() as report:
+        aule.flash_attention(*(tensors or QKV))
+    return report
+
+
+def test_layers_of_settings(monkeypatch):
+    monkeypatch.setenv("AULE_BACKEND", "torch")
+    assert ran().calls == {"torch": 1}
+    with aule.Host(backend="cpu").running():
+        assert ran().calls == {"cpu": 1}
+        assert ran(backend="torch").calls == {"torch": 1}
+    with aule.configure(cpu=False), aule.configure(backend="cpu") as in_force:
+        assert in_force == aule.Settings(backend="cpu", cpu=False)
+
+
+def test_a_toggle_that_the_environment_switches_off_stays_off(monkeypatch):
+    monkeypatch.setenv("AULE_CPU", "off")
+    report = ran(backend="cpu", cpu=True)
+    assert (report.calls, report.fallbacks) == ({"torch": 1}, {"cpu: switched off by the cpu setting or AULE_CPU": 1})
+    assert "cpu" not in aule.get_available_backends()
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "value"),
+    [
+        *(
+            ("backend", typed, "vulkan")
+            for typed in ("Vulkan", " VULKAN ", '"vulkan"', "'vulkan'\r", "\u201cvulkan\u201d")
+        ),
+        *(("vulkan", typed, False) for typed in ("off", "0", "False", " No", '"FALSE"')),
+        *(("vulkan", typed, True) for typed in ("on", "1", "", "  ", '""')),
+        ("vulkan_max_head_dim", " 128 ", 128),
+        ("vulkan_device", '"RTX 4090"', "RTX 4090"),
+    ],
+)
+def test_settings_as_people_type_them(name, typed, value, monkeypatch):
+    monkeypatch.setenv(f"AULE_{name.upper()}", typed)
+    assert getattr(settings.resolve(), name) == value
+
+
+def test_a_wrong_setting_names_the_valid_ones(monkeypatch):
+    with (
+        pytest.raises(aule.AuleError, match=r"Unknown setting 'vulcan'\. Did you mean 'vulkan'"),
+        aule.configure(vulcan=0),
+    ):
+        pass
+    with pytest.raises(aule.AuleError, match="fallback is 'maybe', but it must be true or false"):
+        aule.Settings(fallback="maybe")
+    monkeypatch.setenv("AULE_BACKEND", "cuda")
+    with pytest.raises(aule.AuleError, match="AULE_BACKEND is 'cuda', but it must be one of auto, triton, vulkan"):
+        aule.flash_attention(*QKV)
+
+
+def test_without_fallback_a_refusal_gives_every_reason():
+    with pytest.raises(aule.AuleError, match=r"(?s)float64 is not supported.*inference-only"):
+        ran(*QKV.double().requires_grad_(), backend="vulkan", fallback=False)
+
+
+def test_a_failing_kernel_warns_once_and_stays_off(monkeypatch, caplog):
+    attempts = []
+
+    def broken(problem, tensors):
+        attempts.append(problem)
+        raise RuntimeError("the compiler crashed")
+
+    monkeypatch.setattr(cpu, "forward", broken)
+    with pytest.raises(aule.AuleError, match="the compiler crashed"):
+        ran(backend="cpu", fallback=False)
+    with aule.record() as report:
+        for tensors in (QKV, QKV[..., :5, :]):
+            torch.testing.assert_close(aule.flash_attention(*tensors), torch_sdpa(*tensors, is_causal=True))
+    assert len(attempts) == 2
+    assert report.calls == {"torch": 2}
+    assert report.fallbacks == {"cpu: the numpy kernel failed (RuntimeError: the compiler crashed)": 2}
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+def test_a_failing_backward_pass_falls_back(monkeypatch, caplog):
+    monkeypatch.setattr(cpu, "backward", lambda *_: 1 / 0)
+    leaves = QKV.clone().requires_grad_()
+    outs = aule.flash_attention(*leaves), torch_sdpa(*leaves, is_causal=True)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaves) for out in outs))
+    assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError(), MemoryError(), KeyboardInterrupt()], ids=repr)
+def test_running_out_of_memory_passes_through(error, monkeypatch):
+    errors, forward = [error], cpu.forward
+
+    def short_once(*arguments):
+        if errors:
+            raise errors.pop()
+        return forward(*arguments)
+
+    monkeypatch.setattr(cpu, "forward", short_once)
+    with pytest.raises(type(error)):
+        ran()
+    assert ran().calls == {"cpu": 1}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_cancel_passes_through(backend):
+    def cancel():
+        raise InterruptedError
+
+    long = normal(3, 1, 1, 2000, 8)
+    with aule.Host(cancel=cancel, backend=backend).running(), pytest.raises(InterruptedError):
+        aule.flash_attention(*long, softcap=9.0)
+    assert ran(*long, backend=backend).fallbacks == {}
+
+
+def test_scopes_belong_to_their_thread():
+    barrier = threading.Barrier(2)
+
+    def work(backend):
+        with aule.configure(backend=backend), aule.record() as report:
+            barrier.wait()
+            aule.flash_attention(*QKV)
+            barrier.wait()
+        return report.calls
+
+    assert list(ThreadPoolExecutor(2).map(work, ["cpu", "torch"])) == [{"cpu": 1}, {"torch": 1}]
+
+
+@pytest.mark.parametrize("target", [NUMPY, SCALAR, PORTABLE, TILES], ids=str)
+def test_a_long_life_on_several_threads(target, monkeypatch, full):
+    monkeypatch.setattr(dispatch, "MAX_ROUTES", 64)
+    blas, draw = threadpoolctl.threadpool_info(), random.Random(0)
+    shapes, calls = (500, 10_000) if full and not (target.slow and target is PORTABLE) else (300, 400)
+    longest = 40 if target.slow else 600
+    cases = [
+        target.moved(inputs(torch.float32, draw.randint(1, longest), draw.randint(1, longest), 16, heads=2))[:3]
+        for _ in range(shapes)
+    ]
+    wanted = [torch_sdpa(*(tensor.double() for tensor in case)) for case in cases]
+
+    def work(index):
+        with aule.configure(backend=target.backend, fallback=False):
+            return float((aule.flash_attention(*cases[index % shapes], False) - wanted[index % shapes]).abs().max())
+
+    def held():
+        import psutil
+
+        return psutil.Process().memory_info().rss + (torch.cuda.memory_allocated() if DEVICE == "cuda" else 0)
+
+    with target.pinned(), ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(work, range(shapes))) < 1e-5
+        before = held()
+        assert max(pool.map(work, range(calls))) < 1e-5
+        assert held() - before < 64 * 2**20
+        assert len(dispatch._routes) <= 64
+    assert threadpoolctl.threadpool_info()[: len(blas)] == blas
+
+
+def test_cpu_memory_is_linear():
+    def peak(length):
+        tensors = normal(3, 1, 1, length, 64)
+        tracemalloc.start()
+        out = aule.flash_attention(*tensors, False)
+        traced = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return traced + out.nbytes
+
+    assert peak(20_480) < 11 * peak(2048)
+
+
+def test_cpu_without_avx512_panels(monkeypatch):
+    monkeypatch.setattr(unshifted, "_recipe", lambda: unshifted.Recipe(False, unshifted.np.exp, 1.0))
+    tensors = normal(3, 1, 1, 1300, 40)
+    torch.testing.assert_close(aule.flash_attention(*tensors), torch_sdpa(*tensors, is_causal=True))
+
+
+def test_importing_does_nothing():
+    code = """
+import sys, torch
+stock = torch.nn.functional.scaled_dot_product_attention
+before = set(sys.modules)
+import aule_kernels
+assert not (set(sys.modules) - before) & {"triton", "vulkan", "diffusers", "transformers", "rich", "threadpoolctl"}
+assert torch.nn.functional.scaled_dot_product_attention is stock and not torch.cuda.is_initialized()
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+LAYERS = [
+    {"errors", "settings", "report", "scope", "problem", "dropout", "reference", "arrays", "cache"},
+    {"backends"},
+    {"routing", "checks", "measure"},
+    {"dispatch"},
+    {"ops"},
+    {"arguments", "sdpa", "api", "host", "flash_attn"},
+    {"integrations"},
+    {"__init__"},
+    {"bench"},
+    {"cli", "__main__"},
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def test_imports_point_down():
+    depth = {name: index for index, layer in enumerate(LAYERS) for name in layer}
+    for path in (ROOT / "aule_kernels").rglob("*.py"):
+        own = path.relative_to(ROOT).with_suffix("").parts
+        for parts in (parts for parts in imports(path) if parts[0] == "aule_kernels"):
+            assert depth[[*parts, "__init__"][1]] <= depth[own[1]], (path, parts)
+            if own[1] == parts[-len(parts) + 1] == "backends":
+                assert parts[2] in (own[2], "base", "tiling"), (path, parts)
+    for path in (ROOT / "comfyui_aule").rglob("*.py"):
+        assert all(parts == ["aule_kernels"] for parts in imports(path) if parts[0] == "aule_kernels"), path

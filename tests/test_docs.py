@@ -1,0 +1,44 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import diffusers
+import pytest
+from support.families import FAMILIES, randn
+
+import aule_kernels as aule
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.stem}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+class TinyPipeline(diffusers.StableDiffusionPipeline):
+    def encode_prompt(self, *args, **kwargs):
+        return randn(1, 7, 24), randn(1, 7, 24)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_examples_run(name):
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipe = TinyPipeline(FAMILIES["vae_kl"]()[0], None, None, FAMILIES["unet"]()[0], scheduler, None, None, None, False)
+    with aule.record() as report:
+        exec(EXAMPLES[name], {"pipe": pipe, "prompt": "a boat"})
+    assert report.calls or "register_transformers" in EXAMPLES[name] or "install" in EXAMPLES[name]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs/api.md").read_text()
+    assert [field.name for field in dataclasses.fields(aule.Settings) if f"`{field.name}`" not in manual] == []

@@ -1,0 +1,152 @@
+"""What only a GPU can show."""
+
+import itertools
+
+import pytest
+import torch
+from support.contract import FUSED, HOPPER, PORTABLE, TARGETS, TILES, check, check_gradients, inputs
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import aule_kernels as aule
+from aule_kernels import flash_attn
+from aule_kernels.backends.torch import tiles
+from aule_kernels.bench import calls
+from aule_kernels.bench.workloads import parse
+
+pytestmark = pytest.mark.gpu
+
+TRITON = [target for target in (HOPPER, PORTABLE) if target in TARGETS]
+both_kernels = pytest.mark.parametrize("target", TRITON, ids=str)
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "head_dim"),
+    [(1, 100, 9000, 64), (7, 4100, 4250, 64), (5, 5500, 3000, 128), (140, 300, 300, 40), (1, 700, 3000, 512)],
+)
+def test_rounds_of_jobs_and_split_ones(dtype, heads, queries, keys, head_dim):
+    tensors = inputs(dtype, queries, keys, head_dim, heads=heads)
+    for sharpness in (1, 8, 64):
+        check(TRITON[0], tensors._replace(query=tensors.query * sharpness), return_lse=sharpness == 8)
+
+
+@both_kernels
+def test_many_masked_jobs(target):
+    mask = torch.arange(1500) < torch.tensor([1500, 700, 1, 0]).view(4, 1, 1, 1)
+    check(target, inputs(torch.bfloat16, 1500, 1500, 128, batch=4, heads=6)._replace(mask=mask))
+
+
+@both_kernels
+@pytest.mark.parametrize("masked", [False, True])
+def test_side_streams_and_graph_replay(target, masked):
+    query, key, value = target.moved(inputs(torch.float16, 500, 6000, heads=2))[:3]
+    mask = torch.rand(6000, device=CUDA) > 0.5 if masked else None
+
+    def attend():
+        return aule.flash_attention(query, key, value, False, mask=mask)
+
+    with target.pinned():
+        eager, graph, side = attend(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**7)
+            value *= 2
+            doubled = attend()
+        torch.cuda.current_stream().wait_stream(side)
+        torch.testing.assert_close(doubled, eager * 2)
+        with torch.cuda.graph(graph):
+            replayed = attend()
+        value.normal_()
+        graph.replay()
+        assert torch.equal(replayed, attend())
+
+
+def test_inductor_with_cuda_graphs():
+    query, key, value = PORTABLE.moved(inputs(torch.float16, 300, 300, heads=2))[:3]
+    compiled = torch.compile(lambda *qkv: aule.flash_attention(*qkv, False) + 1, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        value.normal_()
+        assert torch.equal(compiled(query, key, value), aule.flash_attention(query, key, value, False) + 1)
+
+
+@both_kernels
+def test_a_new_length_compiles_nothing(target):
+    from aule_kernels.backends.triton import program
+
+    check(target, inputs(torch.float16, 256, 256, 40, heads=3))
+    before = set(program._compiled)
+    for queries, keys in ((1, 257), (1023, 4096), (77, 9001)):
+        check(target, inputs(torch.float16, queries, keys, 40, batch=2, heads=3))
+    assert set(program._compiled) == before
+
+
+def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch):
+    from aule_kernels.backends.triton.portable import config, plan
+
+    monkeypatch.setattr(plan, "choose_tile", lambda *_: config.Tile(64, 64, 4, 12))
+    check(PORTABLE, inputs(torch.float16, 200, 900, 128))
+
+
+def test_every_tile_stops_at_the_last_key(monkeypatch):
+    from aule_kernels.backends.triton.portable import config, plan
+
+    query, key, value = PORTABLE.moved(inputs(torch.float16, 77, 512))[:3]
+    key[:, :, 77:] = value[:, :, 77:] = torch.nan
+    tensors = inputs(torch.float16, 1, 1)._replace(query=query, key=key[:, :, :77], value=value[:, :, :77])
+    for tile in {
+        *config._FORWARD_ROOMY.values(),
+        *config._FORWARD_TIGHT.values(),
+        *config.shrinking(config.Tile(64, 64, 4, 1)),
+    }:
+        monkeypatch.setattr(plan, "choose_tile", lambda *_, tile=tile: tile)
+        check(PORTABLE, tensors)
+
+
+def test_varlen_never_waits_for_the_gpu_and_survives_wrong_starts():
+    qkv = torch.randn(300, 3, 2, 64, device=CUDA, dtype=torch.float16, requires_grad=True)
+    starts = [
+        torch.tensor(each, dtype=torch.int32, device=CUDA) for each in ([0, 100, 300], [-5, 10**9, 7], [0, 50, 90])
+    ]
+    flash_attn.flash_attn_varlen_qkvpacked_func(qkv, starts[0], 200).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with aule.record() as report:
+            outs = [flash_attn.flash_attn_varlen_qkvpacked_func(qkv, each, 200) for each in starts]
+            sum(outs).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert report.kernels == {"triton/portable": 3}
+    assert all(out.isfinite().all() for out in outs)
+
+
+def peak_bytes(run):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def test_ten_times_a_video_in_linear_memory():
+    tensors = parse("1,2,327600,327600,128,bfloat16").tensors(CUDA)
+    outs = []
+    with aule.configure(backend="triton", fallback=False):
+        assert peak_bytes(lambda: outs.append(aule.flash_attention(*tensors[:3], False))) < 1.2 * tensors.query.nbytes
+    assert calls.checked_error(outs[0], tensors) < 1e-3
+
+
+def test_the_torch_back_end_with_only_turings_kernels():
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        check_gradients(FUSED, inputs(torch.float16, 300, 300, heads=4, kv_heads=2), causal=True)
+        check_gradients(TILES, inputs(torch.float16, 300, 300), window_left=40, softcap=5.0)
+        for head_dim, causal, window in itertools.product([64, 63], [False, True], [-1, 500]):
+            query, key, value = (
+                t.cuda().requires_grad_()
+                for t in inputs(torch.float16, 32768, 32768, head_dim, heads=2, kv_heads=1)[:3]
+            )
+
+            def step(query=query, key=key, value=value, causal=causal, window=window):
+                aule.flash_attention(query, key, value, causal, window_size=(window, -1)).sum().backward()
+
+            with aule.configure(backend="torch"):  # the whole score matrix would take 8 GiB
+                assert peak_bytes(step) < 8 * 4 * tiles.GPU_TILE_SCORES

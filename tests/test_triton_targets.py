@@ -1,0 +1,75 @@
+"""The Triton kernels on cards and Triton versions that are not here."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.contract import inputs
+
+import aule_kernels as aule
+from aule_kernels.backends import triton as backend
+from aule_kernels.backends.triton.card import Card
+from aule_kernels.problem import Options, describe
+
+ROOT = Path(__file__).parent.parent
+SHARED_KIB = {"sm80": 163, "sm86": 99, "sm89": 99, "sm90": 227, "sm120": 99, "gfx942": 64, "gfx1100": 64, "gfx1201": 64}
+
+
+def assert_compiles(arch, *flags, version=None):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / f".cache/triton-{version}")] * bool(version) + [str(ROOT)])
+    command = [sys.executable, ROOT / "tests/support/compile_for.py", arch, *flags]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=850)
+    assert done.returncode == 0, done.stderr[-3000:]
+    result = json.loads(done.stdout)
+    assert result["triton"].startswith(version or "")
+    assert result["programs"]
+    assert [
+        each for each in result["programs"] if each["shared"] > SHARED_KIB[arch] * 1024 or not each["matrices"]
+    ] == []
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_every_tile_fits_and_uses_matrix_units(arch, full):
+    assert_compiles(arch, *["--full"] * full)
+
+
+@pytest.mark.parametrize("version", ["3.6", "3.9"])
+def test_other_versions_of_triton(version, full):
+    assert_compiles("sm90", *["--hopper"] * (not full), version=version)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("version", ["3.6", "3.9"])
+@pytest.mark.parametrize("arch", ["sm86", "gfx1100"])
+def test_other_versions_on_consumer_cards(arch, version):
+    assert_compiles(arch, version=version)
+
+
+def test_the_portable_kernel_on_the_newest_triton():
+    code = "from support.contract import *; check_gradients(PORTABLE, inputs(torch.float16, 150, 170), causal=True)"
+    path = os.pathsep.join(map(str, [ROOT / ".cache/triton-3.9", ROOT, ROOT / "tests"]))
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
+@pytest.mark.parametrize(("arch", "reason"), [("sm75", "no tensor-core code for sm75"), ("gfx1030", "no matrix units")])
+def test_turing_and_rdna2_go_elsewhere(arch, reason, monkeypatch):
+    monkeypatch.setattr(backend, "card_of", lambda device: Card(arch))
+    tensors = [t.to("cuda" if torch.cuda.is_available() else "cpu") for t in inputs(torch.float16, 9, 9)[:3]]
+    with aule.configure(backend="triton"), aule.record() as report:
+        aule.flash_attention(*tensors)
+    assert "triton" not in report.calls
+    assert reason in next(iter(report.fallbacks))
+
+
+def test_without_gluon_the_hopper_kernel_steps_aside(monkeypatch):
+    monkeypatch.setattr(backend, "card_of", lambda device: Card("sm90"))
+    monkeypatch.setattr(backend, "_import_problem", backend._import_problem.__wrapped__)
+    monkeypatch.setitem(sys.modules, "aule_kernels.backends.triton.hopper.plan", None)
+    problem = describe(inputs(torch.float16, 512, 512), Options(), False)
+    assert "Gluon does not fit" in backend.HOPPER.refusals(problem, aule.Settings())[0]
+    assert backend.PORTABLE.refusals(problem, aule.Settings()) == []
