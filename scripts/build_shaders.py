@@ -35,7 +35,9 @@ def compile_module(name: str) -> tuple[bytes, str]:
 def prune_grammar(texts: list[str]) -> dict[str, Any]:
     """The instructions and enumerants of Khronos's grammar that the texts use."""
     headers = TOOLS / "include/spirv/unified1"
-    core, glsl = (json.loads((headers / f"{n}.grammar.json").read_text()) for n in ("spirv.core", "extinst.glsl.std.450"))
+    core, glsl = (
+        json.loads((headers / f"{n}.grammar.json").read_text()) for n in ("spirv.core", "extinst.glsl.std.450")
+    )
     words = set(re.findall(r"\w+", " ".join(texts)))
 
     def kinds(operands: list[dict[str, str]]) -> list[str]:

@@ -14,7 +14,8 @@ fi
 rm -rf "$prefix"
 # shellcheck disable=SC2086
 "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge $packages
-# The loader alone goes on the library path, so that conda's other libraries do not shadow the system's.
+# Only these go on the library path, so that conda's other libraries do not shadow the system's.
 mkdir "$prefix/loader"
-ln -s ../lib/libvulkan.so.1 "$prefix/loader/"
+ln -s ../lib/libvulkan.so.1 ../lib/libstdc++.so.6 "$prefix/loader/"
+sed -i.orig "s|\"libVkLayer|\"$prefix/lib/libVkLayer|" "$prefix"/share/vulkan/explicit_layer.d/*.json
 echo "$packages" > "$prefix/installed"
