@@ -24,6 +24,7 @@ OTHER_VERSIONS = {
         "huggingface_hub<1",
         "tokenizers==0.22.*",
         "peft==0.18.*",
+        *("httpx", "httpcore", "h11", "anyio"),
     ],
 }
 

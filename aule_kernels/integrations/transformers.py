@@ -76,7 +76,7 @@ def register_transformers(**settings: object) -> None:
         from transformers import AttentionInterface
         from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
     except ImportError as error:
-        raise UnsupportedError(f"register_transformers needs transformers 4.57 or later: {error}") from error
+        raise UnsupportedError(f"register_transformers needs transformers 5: {error}") from error
     AttentionInterface.register("aule", functools.partial(_attention, make_layer(settings)))
     # Without this, transformers would pass no mask at all.
     AttentionMaskInterface.register("aule", sdpa_mask)

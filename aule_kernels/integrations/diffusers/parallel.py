@@ -43,7 +43,10 @@ def _shard_attention(
     arrived = (tensor.wait() if hasattr(tensor, "wait") else tensor for tensor in (query, key, value))
     tensors = Tensors(*autocast(*(tensor.transpose(1, 2) for tensor in arrived), attn_mask))
     out, lse = attend(tensors, Options(is_causal, scale, return_lse=return_lse), layer)
-    return (out.transpose(1, 2), lse.transpose(1, 2)) if return_lse and lse is not None else out.transpose(1, 2)
+    if not return_lse or lse is None:
+        return out.transpose(1, 2)
+    # diffusers 0.37 expects a trailing dimension from torch 2.9 on. Later versions take either shape.
+    return out.transpose(1, 2), lse.mT[..., None] if torch.__version__ >= "2.9" else lse.mT
 
 
 def attention(
