@@ -43,13 +43,16 @@ class Route:
         backend, kernel, fallbacks = self.choice
         self.to_host = has_host and backend == "torch" and settings.backend != "torch"
         self.own_backward = problem.needs_grad and not kernel.uses_autograd
-        names = ("host", "replaced") if self.to_host else (backend, kernel.name)
+        applied, declined = kernel.approximation(problem, settings)
+        names = ("host", "replaced") if self.to_host else (backend, "+".join((kernel.name, *applied)))
         # No kernel runs for an empty call, so none is credited with it.
-        self.call = None if problem.empty else Call(*names, str(problem), fallbacks)
+        self.call = None if problem.empty else Call(*names, str(problem), fallbacks + declined)
         self._forward: Forward | None = self._nothing if problem.empty else None
         self._backward: Backward | None = None
         for reason in fallbacks:
             say_once(logging.INFO, f"{reason}; using {names[0]} instead")
+        for reason in declined:
+            say_once(logging.INFO, reason)
 
     def _nothing(self, tensors: Tensors) -> Result:
         return new_output(self.problem).zero_(), new_lse(self.problem).fill_(-math.inf)
@@ -123,7 +126,7 @@ def find_route(tensors: Tensors, options: Options, training: bool, layer: Layer,
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
         q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15,
         mask is slopes is query_starts is None or tuple(map(_layout, tensors[3:7])),
-        options, training, layer, scope.hosted, scope.configured, has_host,
+        options, training, layer, scope.hosted, scope.configured, scope.exact, has_host,
     )  # fmt: skip
     if (route := _routes.get(key)) is None:
         route = Route(describe(tensors, options, training), scope.settings(layer), has_host)

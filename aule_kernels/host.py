@@ -11,7 +11,9 @@ from aule_kernels.ops import attend
 from aule_kernels.problem import Options, Tensors
 from aule_kernels.scope import entered
 from aule_kernels.sdpa import autocast
-from aule_kernels.settings import Settings, make_layer
+from aule_kernels.settings import NO_LAYER, Settings, make_layer
+
+_NO_INT8 = make_layer({"precision": "exact"})
 
 
 class Host:
@@ -27,8 +29,12 @@ class Host:
         self._cancel = cancel
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[Settings]:
-        with entered(hosted=self._layer, cancel=self._cancel) as scope:
+    def running(self, progress: float | None = None) -> Iterator[Settings]:
+        """`progress` is the share of the denoising run that is done. `approximate_range` is compared with it."""
+        with (
+            entered(hosted=self._layer, cancel=self._cancel) as outer,
+            entered(exact=outer.is_exact_at(progress)) as scope,
+        ):
             yield scope.settings()
 
     @staticmethod
@@ -39,6 +45,7 @@ class Host:
         *,
         mask: Tensor | None = None,
         scale: float | None = None,
+        may_quantise: bool = True,
         replaced: Callable[[], Tensor] | None = None,
     ) -> Tensor:
         """Attention over (batch, heads, length, head_dim), never causal.
@@ -48,6 +55,7 @@ class Host:
         """
         tensors = Tensors(*autocast(query, key, value, mask))
         options = Options(scale=None if scale is None else float(scale))
+        layer = NO_LAYER if may_quantise else _NO_INT8
         if torch.compiler.is_compiling():
-            return attend(tensors, options)[0]
-        return dispatch(tensors, options, replaced=replaced)[0]
+            return attend(tensors, options, layer)[0]
+        return dispatch(tensors, options, layer, replaced)[0]

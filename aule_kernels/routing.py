@@ -43,7 +43,13 @@ class Explanation:
 def _kind(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> Hashable:
     """Calls of one kind run the same compiled code, so one failure speaks for all of them."""
     mask = problem.mask and problem.mask.dtype
-    features = (mask, problem.banded, *problem.extras, problem.needs_grad)
+    features = (
+        mask,
+        problem.banded,
+        *problem.extras,
+        problem.needs_grad,
+        *kernel.approximation(problem, settings).applied,
+    )
     where = (problem.device, settings.vulkan_device if backend == "vulkan" else None)
     return backend, kernel.name, where, problem.dtype, problem.head_dim, problem.value_dim, features
 

@@ -8,15 +8,23 @@ from typing import Any, NamedTuple
 from aule_kernels.report import Report
 from aule_kernels.settings import NO_LAYER, Layer, Settings, make_layer, resolve
 
+_EXACT = make_layer({"precision": "exact", "sparsity": 0})
+
 
 class Scope(NamedTuple):
     hosted: Layer = NO_LAYER
     configured: Layer = NO_LAYER
     reports: tuple[Report, ...] = ()
     cancel: Callable[[], object] | None = None
+    exact: bool = False  # this denoising step lies outside approximate_range
 
     def settings(self, layer: Layer = NO_LAYER) -> Settings:
-        return resolve(self.hosted, layer, self.configured)
+        return resolve(self.hosted, layer, self.configured, _EXACT if self.exact else NO_LAYER)
+
+    def is_exact_at(self, progress: float | None, layer: Layer = NO_LAYER) -> bool:
+        """`progress` is the share of a denoising run that is done, if there is one."""
+        start, end = self.settings(layer).approximate_range
+        return progress is not None and not start <= round(progress, 6) <= end
 
 
 class Cancelled(BaseException):
@@ -38,6 +46,11 @@ def entered(**changes: Any) -> Iterator[Scope]:
         yield _scope.get()
     finally:
         _scope.reset(token)
+
+
+def set_exact(exact: bool) -> None:
+    """For a pair of hooks, which have no `with` block between them."""
+    _scope.set(_scope.get()._replace(exact=exact))
 
 
 def check_cancel() -> None:

@@ -1,10 +1,12 @@
 """One settings record for the library, the processor, the nodes and the AULE_* variables."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,12 +51,40 @@ def _device(value: object) -> str:
     return "" if value is None else _text(value)
 
 
+def _share(value: object) -> float:
+    """0.8, "0,8" and "80%" are the same."""
+    text = _text(value).replace(",", ".")
+    share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    if not 0 <= share <= 1:
+        raise ValueError
+    return share
+
+
+def _sparsity(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if (share := _share(value)) < 1:
+            return share
+    raise ValueError("at least 0 and below 1, such as 0.8")
+
+
+def _span(value: object) -> tuple[float, float]:
+    parts = value if isinstance(value, (tuple, list)) else re.split(r"\s*[,-]\s*|\s+", _text(value).strip("()[] "))
+    with contextlib.suppress(ValueError):
+        start, end = map(_share, parts)
+        if start <= end:
+            return start, end
+    raise ValueError("a start and an end between 0 and 1, with the start first, such as 0.2,1.0")
+
+
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "backend": _one_of("auto", *BACKENDS),
     "fallback": _flag,
     **dict.fromkeys(TOGGLES, _flag),
     "vulkan_max_head_dim": _count,
     "vulkan_device": _device,
+    "precision": _one_of("exact", "int8"),
+    "sparsity": _sparsity,
+    "approximate_range": _span,
 }
 
 
@@ -81,10 +111,17 @@ class Settings:
     vulkan_matrix: bool = True
     vulkan_max_head_dim: int = 64
     vulkan_device: str = ""
+    precision: str = "exact"
+    sparsity: float = 0.0
+    approximate_range: tuple[float, float] = (0.2, 1.0)
 
     def __post_init__(self) -> None:
         for name in _PARSERS:
             object.__setattr__(self, name, _parse(name, getattr(self, name), name))
+
+    @property
+    def approximations(self) -> list[str]:
+        return ["int8"] * (self.precision == "int8") + ["sparse"] * (self.sparsity > 0)
 
 
 def make_layer(overrides: Mapping[str, object], over: Layer = NO_LAYER) -> Layer:

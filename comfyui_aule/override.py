@@ -71,6 +71,7 @@ class Override:
             value,
             mask=mask[:, None] if mask is not None and mask.ndim == 3 else mask,
             scale=kwargs.get("scale"),
+            may_quantise=kwargs.get("low_precision_attention", True) is not False,
             replaced=None if compiling else replaced,
         )
         return out if handed_back or skip_output_reshape else out.transpose(1, 2).flatten(2)

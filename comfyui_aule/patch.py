@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 import aule_kernels as aule
 from comfyui_aule import runs
 from comfyui_aule.override import KEY, Override
-from comfyui_aule.widgets import CATEGORY, make_host, settings_widgets
+from comfyui_aule.widgets import CATEGORY, approximation_widgets, make_host, settings_widgets
 
 WRAPPER_KEY = "aule"
 # ComfyUI's own estimates, in MiB for each latent pixel: without a flash kernel, and with one for each byte of dtype.
@@ -36,6 +36,15 @@ def _describe(function: Any) -> str:
     return f"{named.__module__.replace(chr(92), '/').rsplit('/', 1)[-1]}.{named.__qualname__}"
 
 
+def _progress(options: dict[str, Any], sampling: Any) -> float | None:
+    """The share of the steps that are done. A run that starts part-way, as img2img does, starts above 0."""
+    if (sigmas := options.get("sigmas")) is None or (schedule := options.get("sample_sigmas")) is None:
+        return None
+    first, step = float(schedule[0]), int((schedule - float(sigmas.max())).abs().argmin())
+    skipped = sum(sampling.percent_to_sigma(percent / 100) > first * 1.001 for percent in range(1, 101)) / 100
+    return float(skipped + (1 - skipped) * step / max(len(schedule) - 1, 1))
+
+
 class ModelPatch:
     def __init__(self, host: aule.Host, override: Override) -> None:
         self.host = host
@@ -43,13 +52,15 @@ class ModelPatch:
 
     def around_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         options = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and "wrappers" in arg), {})
+        with self.host.running() as settings:  # reading a sigma waits for the GPU
+            progress = _progress(options, executor.class_obj.model_sampling) if settings.approximations else None
         wrappers = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
         if not (
             any("compile" in str(key) for key in wrappers) or hasattr(executor.class_obj.diffusion_model, "_orig_mod")
         ):
-            with self.host.running():
+            with self.host.running(progress):
                 return executor(*args, **kwargs)
-        with self.host.running(), _Patched(), aule.record() as report:
+        with self.host.running(progress), _Patched(), aule.record() as report:
             result = executor(*args, **kwargs)
         self.override.reached |= bool(report.calls)
         return result
@@ -151,7 +162,8 @@ class AuleAttentionPatch:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL", {"tooltip": "The model to speed up."})}, "optional": settings_widgets()}
+        model = ("MODEL", {"tooltip": "The model to speed up."})
+        return {"required": {"model": model}, "optional": settings_widgets() | approximation_widgets()}
 
     def patch(self, model: Any, **settings: Any) -> tuple[Any]:
         if _has_preferred_attention(model):

@@ -35,5 +35,31 @@ def settings_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
     return widgets
 
 
-def make_host(settings: dict[str, Any]) -> aule.Host:
+def approximation_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
+    start, end = aule.Settings().approximate_range
+
+    def share(default: float, tooltip: str, most: float = 1.0) -> tuple[str, dict[str, Any]]:
+        return "FLOAT", {"default": default, "min": 0.0, "max": most, "step": 0.05, "tooltip": tooltip}
+
+    precision = "int8 is faster on long sequences, for a very small error. It needs the Triton back end."
+    return {
+        "precision": (["exact", "int8"], {"default": "exact", "tooltip": precision}),
+        "sparsity": share(
+            0.0, "For video: the share of attention to summarise. 0 is exact; try 0.8. Needs Triton.", 0.95
+        ),
+        "approximate_start": share(start, "int8 and sparsity start this far into the run. Earlier steps stay exact."),
+        "approximate_end": share(end, "int8 and sparsity stop this far into the run."),
+    }
+
+
+def make_host(widgets: dict[str, Any]) -> aule.Host:
+    settings = dict(widgets)
+    if settings.keys() & {"approximate_start", "approximate_end"}:
+        start, end = aule.Settings().approximate_range
+        start, end = settings.pop("approximate_start", start), settings.pop("approximate_end", end)
+        if start > end:
+            raise aule.AuleError(
+                f"approximate_start ({start}) is after approximate_end ({end}). Lower it, or swap them."
+            )
+        settings["approximate_range"] = (start, end)
     return aule.Host(cancel=comfy.model_management.throw_exception_if_processing_interrupted, **settings)

@@ -47,6 +47,7 @@ SETTINGS = {
     "vulkan_max_head_dim": 64,
     "vulkan_device": "",
 }
+APPROXIMATIONS = {"precision": "exact", "sparsity": 0.0, "approximate_start": 0.2, "approximate_end": 1.0}
 
 
 class Link(NamedTuple):
@@ -128,7 +129,7 @@ def sample(
 ) -> Link:
     """Patch, prompt, sample, report and decode."""
     model, clip, vae = parts
-    model = flow.add(1, "AuleAttentionPatch", model=model, **SETTINGS | settings)
+    model = flow.add(1, "AuleAttentionPatch", model=model, **SETTINGS | APPROXIMATIONS | settings)
     positive = flow.add(1, "CLIPTextEncode", clip=clip, text=PROMPT)
     negative = flow.add(1, "CLIPTextEncode", clip=clip, text="" if cfg == 1 else "blurry, watermark")
     links = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
@@ -163,13 +164,17 @@ def flux() -> Workflow:
 
 
 def wan() -> Workflow:
-    flow = Workflow("Wan video", f"Attention is over half of a video step, so video gains most.\n\n{USAGE}")
+    note = (
+        "Attention is over half of a video step. This uses the fast modes, int8 and sparsity 0.8, after the first "
+        "fifth of the steps. They change the result a little: for exact attention, choose exact and 0."
+    )
+    flow = Workflow("Wan video", f"{note}\n\n{USAGE}")
     model = flow.add(0, "UNETLoader", unet_name="wan2.1_t2v_1.3B_fp16.safetensors", weight_dtype="default")
     model = flow.add(0, "ModelSamplingSD3", model=model, shift=8.0)
     clip = flow.add(0, "CLIPLoader", clip_name="umt5_xxl_fp8_e4m3fn_scaled.safetensors", type="wan", device="default")
     vae = flow.add(0, "VAELoader", vae_name="wan_2.1_vae.safetensors")
     latent = flow.add(0, "EmptyHunyuanLatentVideo", width=832, height=480, length=81, batch_size=1)
-    frames = sample(flow, (model, clip, vae), latent, 30, 6.0)
+    frames = sample(flow, (model, clip, vae), latent, 30, 6.0, precision="int8", sparsity=0.8)
     encoding = {"fps": 16.0, "lossless": False, "quality": 90, "method": "default"}
     flow.add(3, "SaveAnimatedWEBP", images=frames, filename_prefix="aule", **encoding)
     return flow

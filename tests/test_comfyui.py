@@ -1,6 +1,7 @@
 """The nodes, through a real ComfyUI's /prompt."""
 
 import itertools
+import re
 import subprocess
 import sys
 
@@ -239,6 +240,15 @@ def test_cancel_interrupts_one_long_call(server):
     assert "cpu 4" in scene.run(patch())[2]
 
 
+@pytest.mark.parametrize(
+    ("widgets", "calls"), [({}, 2), ({"approximate_start": 0}, 4), ({"approximate_start": 0.6}, 0)]
+)
+def test_approximations_follow_the_schedule(server, widgets, calls):
+    """On the CPU the calls stay exact, and the report counts those that would not have."""
+    report = Scene(server, "flux").run(patch(precision="int8", **widgets))[2]
+    assert re.findall(r"(\d+) x int8 not used", report) == [str(calls)] * bool(calls)
+
+
 def test_a_refusal_says_why(server):
     scene = Scene(server, "flux")
     graph = scene.start()
@@ -251,6 +261,7 @@ def test_widgets_keep_their_names_and_order(server):
     """Saved workflows hold widget values by position."""
     settings = "backend fallback triton vulkan cpu triton_hopper vulkan_matrix vulkan_max_head_dim vulkan_device"
     released = dict.fromkeys(["AuleAttentionPatch", "AuleVAEPatch", "AuleControlNetPatch"], settings)
+    released["AuleAttentionPatch"] += " precision sparsity approximate_start approximate_end"
     released |= {"AuleAttentionCompare": "vulkan_max_head_dim vulkan_device", "AuleAttentionReport": ""}
     for node, names in released.items():
         info = server.request(f"/object_info/{node}")[node]

@@ -19,6 +19,7 @@ from peft import LoraConfig
 from support.families import FAMILIES, flux_ip_state, run, unet_ip_state
 
 import aule_kernels as aule
+from aule_kernels import scope
 from aule_kernels.integrations.diffusers import twins
 
 TESTS = Path(__file__).parent
@@ -276,6 +277,31 @@ def test_a_whole_pipeline():
     restored, *counts = draw()
     assert torch.equal(restored, want)
     assert counts == [{}, calls]
+
+
+@both_ways
+@pytest.mark.parametrize(("family", "early", "late"), [("unet", 900, 500), ("flux", 0.9, 0.5)])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_approximations_leave_early_steps_exact(switch, family, early, late, compiled):
+    """On the CPU the calls stay exact, and the report counts those that would not have."""
+    model, inputs = FAMILIES[family]()
+    switch(model, precision="int8")
+    torch.compiler.reset()
+    model = torch.compile(model, backend="eager") if compiled else model
+    for timestep in (early, late, early):
+        with torch.no_grad(), aule.record() as report:
+            run(model, inputs | {"timestep": torch.tensor([timestep] * 2)})
+        assert sum(report.fallbacks.values()) == report.calls["cpu"] * (timestep == late)
+    assert not scope.current_scope().exact
+
+
+def test_a_pipeline_counts_its_own_steps():
+    scheduler = diffusers.DDIMScheduler()
+    pipe = diffusers.DDIMPipeline(FAMILIES["unet2d"]()[0], scheduler)
+    aule.enable(pipe, sparsity=0.5, approximate_range=(0.3, 0.6))
+    with aule.record() as report:
+        pipe(num_inference_steps=10)
+    assert sum(report.fallbacks.values()) * 10 == report.calls["cpu"] * 4
 
 
 def test_bad_arguments(caplog):

@@ -57,6 +57,8 @@ def test_a_toggle_that_the_environment_switches_off_stays_off(monkeypatch):
         *(("vulkan", typed, False) for typed in ("off", "0", "False", " No", '"FALSE"')),
         *(("vulkan", typed, True) for typed in ("on", "1", "", "  ", '""')),
         ("vulkan_max_head_dim", " 128 ", 128),
+        *(("sparsity", typed, 0.8) for typed in ("0.8", "0,8", "80%", " .8")),
+        *(("approximate_range", typed, (0.1, 0.9)) for typed in ("0.1,0.9", "(0.1, 0.9)", "0.1 0.9", "10%-90%")),
         ("vulkan_device", '"RTX 4090"', "RTX 4090"),
     ],
 )

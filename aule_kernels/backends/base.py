@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,18 @@ Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it is wanted
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of query, key, value and mask
 Forward = Callable[[Tensors], Result]
 Backward = Callable[[Tensors, Upstream], Gradients]
+
+
+class Approximation(NamedTuple):
+    """Of those that the settings ask for, the ones that a call gets, and why it does not get the others."""
+
+    applied: tuple[str, ...]
+    declined: tuple[str, ...]
+
+    @classmethod
+    def of(cls, objections: Mapping[str, str | None]) -> "Approximation":
+        applied = tuple(name for name, objection in objections.items() if objection is None)
+        return cls(applied, tuple(f"{name} not used: {why}" for name, why in objections.items() if why))
 
 
 class Kernel(abc.ABC):
@@ -53,6 +65,9 @@ class Kernel(abc.ABC):
         elif problem.mask and problem.mask.needs_grad and not self.differentiates_masks:
             reasons.append("the mask needs a gradient")
         return reasons
+
+    def approximation(self, problem: Problem, settings: Settings) -> Approximation:
+        return Approximation.of(dict.fromkeys(settings.approximations, "only the triton back end has it"))
 
     @abc.abstractmethod
     def prepare(self, problem: Problem, settings: Settings) -> Forward:

@@ -61,6 +61,9 @@ def checked_error(out: Tensor, tensors: Tensors) -> float:
 
 def measure(workload: Workload, device: torch.device, sharpness: float = 1, peer: str = "default") -> Measurement:
     """Under the settings in force."""
+    with aule.configure() as settings:
+        if settings.approximations:
+            raise UnsupportedError("Random inputs cannot check int8 or sparse attention. Use `aule bench --quality`.")
     tensors = workload.tensors(device, sharpness)
     query, key, value, mask = tensors[:4]
     runners = {

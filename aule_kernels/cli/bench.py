@@ -16,7 +16,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 import aule_kernels as aule
-from aule_kernels.bench import calls, models, resident, training, workloads
+from aule_kernels.bench import calls, models, quality, resident, training, workloads
 from aule_kernels.cli.devices import device_name, pick_device
 from aule_kernels.errors import InputError, UnsupportedError
 
@@ -54,6 +54,13 @@ _TRAINING_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Peer ms": lambda row: _milliseconds(row.peer_seconds),
     "Ratio": lambda row: f"{row.ratio:.2f}x",
 }
+_QUALITY_COLUMNS: dict[str, Callable[[Any], str]] = {
+    "Precision": lambda row: row.precision,
+    "Sparsity": lambda row: f"{row.sparsity:g}",
+    **{title: _CALL_COLUMNS[title] for title in ("Kernel", "Aule ms", "torch ms", "Ratio")},
+    "Mean error": lambda row: f"{row.error:.4f}",
+    "Worst layer": lambda row: f"{row.worst_error:.4f}",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--peer", choices=calls.PEERS, default="default", help="which of torch's kernels to race")
     suites = parser.add_mutually_exclusive_group()
     suites.add_argument("--training", action="store_true", help="time gradients, packed sequences and windows")
+    suites.add_argument("--quality", action="store_true", help="error against speed for int8 and sparsity")
     suites.add_argument("--shaders", action="store_true", help="time the Vulkan shaders, with data on the device")
     suites.add_argument("--models", action="store_true", help=f"time whole steps of {', '.join(models.MODELS)}")
     parser.add_argument("--mode", choices=("eager", "compiled"), help="with --models, only this mode")
@@ -108,12 +116,15 @@ def _run_jobs(jobs: Jobs) -> tuple[list[Any], dict[str, str]]:
 def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dict[str, Callable[[Any], str]]]:
     if options.mode and not options.models:
         raise InputError("--mode goes with --models.")
-    if (options.models or options.training or options.shaders) and (
+    if (options.models or options.training or options.shaders or options.quality) and (
         options.sharpness != 1 or options.peer != "default"
     ):
-        raise InputError("--sharpness and --peer apply to single calls, not to --models, --training or --shaders.")
-    if options.training and options.names:
-        raise InputError("--training runs a fixed list of cases, and takes no names.")
+        raise InputError("--sharpness and --peer apply only to the benchmark of single calls.")
+    if (options.training or options.quality) and options.names:
+        raise InputError("--training and --quality run a fixed list of cases, and take no names.")
+    if options.quality:
+        modes = {f"{p}, sparsity {s}": functools.partial(quality.measure, p, s, device) for p, s in quality.MODES}
+        return dict(modes), _QUALITY_COLUMNS
     if options.shaders:
         if options.backend or options.device:
             raise InputError("--shaders takes no --backend or --device. AULE_VULKAN_DEVICE chooses the GPU.")
@@ -135,8 +146,8 @@ def run(options: argparse.Namespace) -> int:
     jobs, columns = _suite(options, device)
     with aule.configure(**({"backend": options.backend, "fallback": False} if options.backend else {})):
         rows, failures = _run_jobs(jobs)
-    # The training cases have different peers, and the shaders have none here.
-    has_mean = rows and not (options.training or options.shaders)
+    # A mean makes sense only over like rows.
+    has_mean = rows and not (options.training or options.shaders or options.quality)
     mean = statistics.geometric_mean(row.ratio for row in rows) if has_mean else None
     where = "; ".join(aule.get_backend_info()["vulkan"]["devices"]) if options.shaders else device_name(device)
     if options.json:

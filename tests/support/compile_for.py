@@ -11,7 +11,9 @@ import sys
 import torch
 import triton
 
+from aule_kernels.backends.triton.approximate import grouping, int8, sparse
 from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.mode import Mode
 from aule_kernels.backends.triton.portable import plan
 from aule_kernels.problem import Options, Tensors, describe
 
@@ -62,8 +64,31 @@ def hopper_programs():
         yield from ((f"hopper's pass {call}", torch.float32, each) for each in (made.merge, made.lister) if each)
 
 
+def approximate_programs():
+    call = problem(torch.bfloat16, 128)
+    geometry = sparse.Geometry.of(call.keys, 0.8)
+    label, _, project = grouping.programs(call, card)[:3]
+    yield from (("grouping", call.dtype, each) for each in (label, project))
+    yield from (("a pass", torch.float32, each) for each in (*int8.programs(call), *sparse.programs(call, geometry)))
+    listed = sparse.listed(call, geometry)
+    modes = [(int8.quantised(call), Mode(int8=True)), (listed, geometry.mode)]
+    modes += [(int8.quantised(listed), geometry.mode._replace(int8=True))]
+    modes += [(int8.quantised(problem(torch.float16, 40, mask="keys")), Mode(int8=True))] * full
+    for inner, mode in modes:
+        yield (
+            str(mode),
+            call.dtype,
+            plan.forward_program(inner, card, plan.choose_tile("forward", inner, card, mode), mode),
+        )
+        if card.is_hopper:
+            from aule_kernels.backends.triton.hopper.plan import make_plan
+
+            yield f"hopper {mode}", call.dtype, make_plan(inner, card, mode).main
+
+
 results = []
 families = [hopper_programs()] * card.is_hopper + [portable_programs()] * ("--hopper" not in sys.argv)
+families += [approximate_programs()]
 for name, dtype, program in itertools.chain(*families):
     compiled = program.compile(card)
     uses_matrices = bool(MATRIX_INSTRUCTION.search(compiled.asm["amdgcn" if card.is_amd else "ptx"]))

@@ -69,7 +69,7 @@ class Target:
         return result
 
 
-def _param(target, *values):
+def target_param(target, *values):
     # The software Vulkan driver has no bfloat16 matrices.
     needs_gpu = target.device == "cuda" or (target is MATRIX and torch.bfloat16 in values)
     name = "-".join([str(target), *map(dtype_name, values)])
@@ -87,10 +87,10 @@ TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, TILES, FUSED]
 if GPU and torch.cuda.get_device_capability() != (9, 0):
     TARGETS.remove(HOPPER)
 
-every_target = pytest.mark.parametrize("target", [_param(target) for target in TARGETS])
+every_target = pytest.mark.parametrize("target", [target_param(target) for target in TARGETS])
 every_target_and_dtype = pytest.mark.parametrize(
     ("target", "dtype"),
-    [_param(target, dtype) for target in TARGETS for dtype in target.kernel.dtypes if dtype in DTYPES],
+    [target_param(target, dtype) for target in TARGETS for dtype in target.kernel.dtypes if dtype in DTYPES],
 )
 
 

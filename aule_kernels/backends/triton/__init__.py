@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from aule_kernels.backends.base import Backend, Backward, Forward, Kernel, Status
-from aule_kernels.backends.triton.card import card_of, interpreting
+from aule_kernels.backends.base import Approximation, Backend, Backward, Forward, Kernel, Status
+from aule_kernels.backends.triton.card import Card, card_of, interpreting
+from aule_kernels.backends.triton.mode import EXACT, Dense, Mode, approximation
 from aule_kernels.errors import summarise
 from aule_kernels.problem import HALF_DTYPES, Problem
 from aule_kernels.settings import Settings
@@ -47,10 +48,24 @@ class PortableKernel(Kernel):
             reasons.append(f"head_dim {width} is above 256, the limit for gradients")
         return reasons
 
-    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+    def approximation(self, problem: Problem, settings: Settings) -> Approximation:
+        return approximation(problem, settings)
+
+    def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
         from aule_kernels.backends.triton.portable import plan
 
-        return plan.prepare(problem, card_of(problem.device))
+        return plan.prepare(problem, card, mode)
+
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        from aule_kernels.backends.triton.approximate import int8, sparse
+
+        card, applied = card_of(problem.device), self.approximation(problem, settings).applied
+        dense = functools.partial(int8.prepare, self.prepare_dense) if "int8" in applied else self.prepare_dense
+        return (
+            sparse.prepare(dense, problem, card, settings.sparsity)
+            if "sparse" in applied
+            else dense(problem, card, EXACT)
+        )
 
     def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
         from aule_kernels.backends.triton.portable import plan
@@ -75,10 +90,10 @@ class HopperKernel(PortableKernel):
 
         return reasons + plan.refusals(problem)
 
-    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+    def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
         from aule_kernels.backends.triton.hopper import plan
 
-        return plan.prepare(problem, card_of(problem.device))
+        return plan.prepare(problem, card, mode)
 
 
 HOPPER = HopperKernel()

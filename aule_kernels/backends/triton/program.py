@@ -24,7 +24,10 @@ Launch = Callable[..., None]
 
 _TYPE_NAMES = {
     torch.bool: "u1",
+    torch.int8: "i8",
+    torch.uint8: "u8",
     torch.int32: "i32",
+    torch.int64: "i64",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",

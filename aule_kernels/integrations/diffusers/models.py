@@ -10,6 +10,7 @@ from torch import nn
 
 from aule_kernels.errors import InputError, UnsupportedError, say_once
 from aule_kernels.integrations.diffusers.routes import ATTENTION_NAMES, names_used, run_watched
+from aule_kernels.integrations.diffusers.steps import forget_steps, watch_calling_model, watch_steps
 from aule_kernels.integrations.diffusers.twins import original_of, twin_of
 from aule_kernels.settings import Layer, make_layer
 
@@ -94,6 +95,7 @@ def _incoming(module: Any, processor: Any) -> Any:
         if (current := getattr(module, "processor", None)) is None:
             return processor
         vars(module)[_STATE] = _Routed(processor.layer, original_of(current))
+        watch_calling_model(processor.layer)
         return twin_of(current, processor.layer)
     if (state := vars(module).get(_STATE)) is None or processor is None:
         return processor
@@ -139,8 +141,11 @@ def enable(target: Target, **settings: object) -> Target:
     layer = make_layer(settings)
     disable(target)
     processors: set[int] = set()  # an IP-Adapter's processor is a module too, and comes after its owner
+    watched: set[int] = set()  # a UNet's inner transformers are models too, but are not told the timestep
     found = False
     for module in _modules(target):
+        if id(module) not in watched and watch_steps(module, layer, None if isinstance(target, nn.Module) else target):
+            watched.update(map(id, module.modules()))
         if callable(processor := getattr(module, "processor", None)):
             _watch_processors(type(module))
             vars(module)[_STATE] = _Routed(layer)
@@ -157,6 +162,7 @@ def enable(target: Target, **settings: object) -> Target:
 def disable(target: Target) -> Target:
     """Undo `enable` or `AuleProcessor`."""
     for module in _modules(target):
+        forget_steps(module)
         state = vars(module).pop(_STATE, None)
         if isinstance(state, _RoutedForward):
             state.layer = None  # if a later hook has wrapped it, it stays there and does nothing

@@ -46,8 +46,8 @@ ROWS = gl.constexpr(config.ROWS)
 
 
 @gluon.constexpr_function
-def _product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def _product_layout(columns: int, depth: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
 
 
 @gluon.constexpr_function
@@ -79,8 +79,25 @@ def _producer(rings, Q, K, V, Lists, list_layout, shape, schedule, C: gl.constex
 
 @gluon.jit
 def _products(query, key, C: gl.constexpr, ASYNC: gl.constexpr):
-    unused = gl.zeros([ROWS, C.keys], gl.float32, _product_layout(C.keys))
+    if key.dtype == gl.int8:
+        unused = gl.zeros([ROWS, C.keys], gl.int32, _product_layout(C.keys, 32))
+    else:
+        unused = gl.zeros([ROWS, C.keys], gl.float32, _product_layout(C.keys))
     return warpgroup_mma(query, key.permute((1, 0)), unused, use_acc=False, is_async=ASYNC)
+
+
+@gluon.jit
+def _floats(products):
+    return gl.convert_layout(products.to(gl.float32), _product_layout(products.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def _scale_at(scales, order, step, shape):
+    """The call's scale; or for int8, each row's times the tile's."""
+    if len(scales) == 1:
+        return scales[0]
+    else:
+        return scales[0] * gl.load(scales[1] + tile_at(order, step, shape))
 
 
 @gluon.jit
@@ -88,7 +105,7 @@ def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.const
     """One tile. `edge` says where it lies if it needs masking, and is None if it does not."""
     out, pairs, totals, peak, key_at, value_at = state
     _, keys, values = rings
-    probabilities = unpack(pairs, query, _operand_layout(C.width))
+    probabilities = unpack(pairs, values[0], _operand_layout(C.width))
     key = acquire(keys, key_at)
     value = acquire(values, value_at)
     if C.turns:
@@ -98,14 +115,14 @@ def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.const
     if C.turns:
         pass_turn(ME, C.consumers)
 
-    products = warpgroup_mma_wait(1, deps=[products])
+    products = _floats(warpgroup_mma_wait(1, deps=[products]))
     if edge is not None:
         weights, peak, shrink = careful(masked(products * scale, *edge, shape, C), peak)
     else:
         weights = quick(products, scale, peak)
     sums = lane_sums(weights)
     if edge is None:
-        overflowed = any_above(sums, weight_limit(key.dtype), ME)
+        overflowed = any_above(sums, weight_limit(value.dtype), ME)
 
     out, probabilities = warpgroup_mma_wait(0, deps=[out, probabilities])
     if edge is not None:
@@ -114,10 +131,10 @@ def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.const
     elif overflowed:
         # fp16 overflows often on sharp inputs, and long before the fp32 weights do. Those can be scaled down.
         redo = True
-        if key.dtype == gl.float16 and C.mend:
+        if value.dtype == gl.float16 and C.mend:
             redo = any_above(sums, LARGEST_SUM, ME)
         if redo:
-            weights, peak, shrink = careful(_products(query, key, C, False) * scale, peak)
+            weights, peak, shrink = careful(_floats(_products(query, key, C, False)) * scale, peak)
             sums = lane_sums(weights)
         else:
             peak, shrink = lowered(sums, peak)
@@ -127,7 +144,7 @@ def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.const
         totals *= per_row(shrink, totals)
     release(keys, key_at)
     release(values, value_at)
-    return out, pack(weights, key.dtype), totals + sums, peak, advance(keys, key_at), advance(values, value_at)
+    return out, pack(weights, value.dtype), totals + sums, peak, advance(keys, key_at), advance(values, value_at)
 
 
 @gluon.jit
@@ -143,7 +160,7 @@ def _leave_part(Parts, part, out, total, peak, ME: gl.constexpr, C: gl.constexpr
 
 @gluon.jit
 def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
-    rings, Out, Lse, Parts, Mask, Lists, mask_layout, list_layout, shape, schedule, scale = arguments
+    rings, outputs, Out, Lse, Parts, Mask, Scales, Lists, mask_layout, list_layout, shape, schedule, scale = arguments
     queries, keys, values = rings
     out_layout: gl.constexpr = _product_layout(C.width)
     row_layout: gl.constexpr = gl.SliceLayout(1, out_layout)
@@ -159,7 +176,14 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
         first_row = block * C.rows + ME * ROWS
         mask = ()
         if Mask is not None:
-            mask = (Mask + batch * mask_layout.batch + head * mask_layout.head, mask_layout.row)
+            offset = batch * mask_layout.batch + head * mask_layout.head
+            mask = (Mask + offset + (block * mask_layout.row if C.mask_blocks else 0), mask_layout.row)
+        flat_head = (batch * shape.heads + head).to(gl.int64)
+        scales = (scale,)
+        if Scales[0] is not None:
+            own_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _product_layout(C.keys)))
+            row_scales = gl.load(Scales[0] + flat_head * shape.queries + own_rows, own_rows < shape.queries, 0.0)
+            scales = (row_scales[:, None] * scale, Scales[1] + flat_head // shape.group * gl.cdiv(shape.keys, C.keys))
 
         query = acquire(queries, query_at)
         if C.query_in_registers:
@@ -174,22 +198,23 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
             # The last job's output left from its query slot, which is free once that store has read it.
             tma.store_wait(0)
             release(queries, advance(queries, query_at, (C.query_stages - 1) * C.consumers), index > 0)
-        products = warpgroup_mma_wait(0, deps=[products])
+        products = _floats(warpgroup_mma_wait(0, deps=[products]))
         release(keys, key_at)
-        scores = masked(products * scale, first_row, tile_at(order, 0, shape) * C.keys, mask, shape, C)
+        products *= _scale_at(scales, order, 0, shape)
+        scores = masked(products, first_row, tile_at(order, 0, shape) * C.keys, mask, shape, C)
         weights, peak, _ = careful(scores, gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout)))
 
         out = gl.zeros([ROWS, C.width], gl.float32, out_layout)
-        state = (out, pack(weights, key.dtype), lane_sums(weights), peak, advance(keys, key_at), value_at)
+        state = (out, pack(weights, Out.dtype), lane_sums(weights), peak, advance(keys, key_at), value_at)
         if C.causal or Mask is not None:
             for step in range(1, edges):
                 edge = (first_row, tile_at(order, step, shape) * C.keys, mask)
-                state = _step(state, rings, query, scale, edge, shape, ME, C)
-        for _step_index in range(edges, steps):
-            state = _step(state, rings, query, scale, None, shape, ME, C)
+                state = _step(state, rings, query, _scale_at(scales, order, step, shape), edge, shape, ME, C)
+        for step in range(edges, steps):
+            state = _step(state, rings, query, _scale_at(scales, order, step, shape), None, shape, ME, C)
         out, pairs, totals, peak, key_at, value_at = state
 
-        probabilities = unpack(pairs, query, _operand_layout(C.width))
+        probabilities = unpack(pairs, values[0], _operand_layout(C.width))
         out = warpgroup_mma(probabilities, acquire(values, value_at), out, is_async=True)
         total = gl.convert_layout(gl.sum(totals, 1), row_layout)
         peak = gl.convert_layout(peak, row_layout)
@@ -200,7 +225,7 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
         if part >= 0:
             _leave_part(Parts, part, out, total, peak, ME, C)
         else:
-            staging = queries[0].index(query_at[0])
+            staging = outputs.index(ME if Scales[0] is not None else query_at[0])
             if C.width < C.depth:
                 staging = staging.slice(0, C.width, 3)
             out *= gl.where(total == 0, 0.0, 1 / total)[:, None]
@@ -209,8 +234,7 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
             tma_store(Out, [batch, head, first_row, column], staging)
             if Lse is not None:
                 rows = first_row + gl.arange(0, ROWS, row_layout)
-                row_zero = (batch * shape.heads + head).to(gl.int64) * shape.queries
-                gl.store(Lse + row_zero + rows, peak + gl.log(total), mask=rows < shape.queries)
+                gl.store(Lse + flat_head * shape.queries + rows, peak + gl.log(total), mask=rows < shape.queries)
         if C.query_stages == 1:
             tma.store_wait(0)
             release(queries, query_at)
@@ -222,14 +246,23 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def attention(Q, K, V, Out, Lse, Parts, Mask, Lists, mask_layout, list_layout, shape, schedule, scale, C: gl.constexpr):
+def attention(
+    Q, K, V, Out, Lse, Parts, Mask, QueryScales, KeyScales, Lists,
+    mask_layout, list_layout, shape, schedule, scale, C: gl.constexpr,
+):  # fmt: skip
     rings = (
         make_ring(Q, C.query_stages * C.consumers, 1),
         make_ring(K, C.key_stages, C.consumers),
         make_ring(V, C.value_stages, C.consumers),
     )
+    # The output leaves from its query's slot, unless that is int8 and too small.
+    if QueryScales is None:
+        outputs = rings[0][0]
+    else:
+        outputs = gl.allocate_shared_memory(Out.dtype, [C.consumers, 1, 1, ROWS, C.width], Out.layout)
     fence_async_shared()
-    shared = (rings, Out, Lse, Parts, Mask, Lists, mask_layout, list_layout, shape, schedule, scale)
+    scales = (QueryScales, KeyScales)
+    shared = (rings, outputs, Out, Lse, Parts, Mask, scales, Lists, mask_layout, list_layout, shape, schedule, scale)
     if C.consumers == 2:
         gl.warp_specialize(
             [

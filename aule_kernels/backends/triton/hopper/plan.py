@@ -10,10 +10,11 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from aule_kernels.backends.base import Forward, Result, new_lse
+from aule_kernels.backends.base import Result, new_lse
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.hopper import kernel, passes
 from aule_kernels.backends.triton.hopper.config import ROWS, Config, Schedule, Shape
+from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Constant, Layout, Program, Wide, descriptor, layout, pointer
 from aule_kernels.problem import Problem, Strides, Tensors
 
@@ -28,13 +29,16 @@ CONFIGS = {
 SPLIT_COST = 7
 MERGE_ROWS = 16
 
-_SHARED_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
-
 
 class Operand(NamedTuple):
     shape: tuple[int, ...]
     strides: Strides
     block: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def shared_layout(self) -> Any:
+        return gl.NVMMASharedLayout(min(self.block[3] * self.dtype.itemsize, 128), 8 * self.dtype.itemsize, rank=4)
 
 
 class Plan(NamedTuple):
@@ -46,19 +50,20 @@ class Plan(NamedTuple):
     list_ints: int
 
 
-def _operand(shape: tuple[int, ...], strides: Strides, rows: int, columns: int) -> Operand:
+def _operand(shape: tuple[int, ...], strides: Strides, rows: int, columns: int, dtype: torch.dtype) -> Operand:
     # The stride of a dimension of size 1 can be anything, and TMA checks it all the same.
-    outer = (stride if size > 1 else 8 for size, stride in zip(shape[:3], strides, strict=False))
-    return Operand(shape, (*outer, strides[3]), (1, 1, rows, columns))
+    outer = (stride if size > 1 else 16 for size, stride in zip(shape[:3], strides, strict=False))
+    return Operand(shape, (*outer, strides[3]), (1, 1, rows, columns), dtype)
 
 
-def _operands(problem: Problem, config: Config) -> tuple[Operand, ...]:
+def _operands(problem: Problem, config: Config, mode: Mode = EXACT) -> tuple[Operand, ...]:
     per_key = (problem.batch, problem.kv_heads, problem.keys)
+    scored = torch.int8 if mode.int8 else problem.dtype
     return (
-        _operand((*problem.out_shape[:3], problem.head_dim), problem.query_strides, ROWS, config.depth),
-        _operand((*per_key, problem.head_dim), problem.key_strides, config.keys, config.depth),
-        _operand((*per_key, problem.value_dim), problem.value_strides, config.keys, config.width),
-        _operand(problem.out_shape, problem.out_strides, ROWS, config.width),
+        _operand((*problem.out_shape[:3], problem.head_dim), problem.query_strides, ROWS, config.depth, scored),
+        _operand((*per_key, problem.head_dim), problem.key_strides, config.keys, config.depth, scored),
+        _operand((*per_key, problem.value_dim), problem.value_strides, config.keys, config.width, problem.dtype),
+        _operand(problem.out_shape, problem.out_strides, ROWS, config.width, problem.dtype),
     )
 
 
@@ -78,11 +83,14 @@ def refusals(problem: Problem) -> list[str]:
     return reasons
 
 
-def choose_config(problem: Problem) -> Config:
+def choose_config(problem: Problem, mode: Mode = EXACT) -> Config:
     depth = min(max(triton.next_power_of_2(max(problem.head_dim, problem.value_dim)), 64), 512)
-    mask_rows = problem.mask is not None and problem.mask.strides[2] != 0
+    mask_rows = not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
     config = dataclasses.replace(CONFIGS[depth], causal=problem.causal, mask_rows=mask_rows)
-    if problem.mask:  # a tile of the mask takes registers too
+    if mode != EXACT:
+        shape = {"keys": KEY_BLOCK, "consumers": 3, "key_stages": 4, "value_stages": 4, "query_in_registers": False}
+        config = dataclasses.replace(config, **shape, mask_blocks=mode.listed > 0)  # type: ignore[arg-type]
+    if problem.mask and not mode.listed:  # a tile of the mask takes registers too
         config = dataclasses.replace(
             config, consumers=2, query_in_registers=config.query_in_registers and not mask_rows
         )
@@ -101,30 +109,40 @@ def _schedule(problem: Problem, config: Config, items: int, tiles: int, processo
     return processors, Schedule(items - leftover, leftover * tiles, share)
 
 
-def _lister(problem: Problem, config: Config, shape: Shape) -> tuple[Program, Layout]:
+def _list_counts(problem: Problem, shape: Shape) -> list[int]:
     """One list for each distinct part of the mask: a key-padding mask needs one per batch entry."""
     assert problem.mask is not None
     sizes = (problem.batch, problem.heads, shape.blocks)
-    batch, heads, blocks = (size if stride else 1 for size, stride in zip(sizes, problem.mask.strides, strict=False))
-    length = shape.tiles + 2
+    return [size if stride else 1 for size, stride in zip(sizes, problem.mask.strides, strict=False)]
+
+
+def _list_layout(problem: Problem, shape: Shape) -> Layout | None:
+    if problem.mask is None:
+        return None
+    (batch, heads, blocks), length = _list_counts(problem, shape), shape.tiles + 2
     steps = (heads * blocks * length * (batch > 1), blocks * length * (heads > 1), length * (blocks > 1))
+    return Layout(Wide(steps[0]), Wide(steps[1]), Wide(steps[2]), None)
+
+
+def _lister(problem: Problem, config: Config, shape: Shape) -> Program:
+    assert problem.mask is not None
+    batch, heads, blocks = _list_counts(problem, shape)
     rows, chunk = (16, 8) if config.mask_rows else (1, 64)
-    program = Program(
+    return Program(
         passes.list_tiles,
         batch * heads * blocks,
         [pointer(problem.mask.dtype, aligned=False), pointer(torch.int32)],
         [_mask_layout(problem), (heads, blocks), shape, Constant(rows), Constant(chunk), Constant(config)],
         {"num_warps": 16},
     )
-    return program, Layout(Wide(steps[0]), Wide(steps[1]), Wide(steps[2]), None)
 
 
 def _mask_layout(problem: Problem) -> Layout | None:
     return layout(problem.mask.strides, problem.mask.dtype, vectors=False) if problem.mask else None
 
 
-def make_plan(problem: Problem, card: Card) -> Plan:
-    config = choose_config(problem)
+def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
+    config = choose_config(problem, mode)
     shape = Shape(
         problem.heads,
         problem.group,
@@ -133,24 +151,26 @@ def make_plan(problem: Problem, card: Card) -> Plan:
         problem.shift,
         blocks=triton.cdiv(problem.queries, config.rows),
         slices=triton.cdiv(problem.value_dim, config.width),
-        tiles=triton.cdiv(problem.keys, config.keys),
+        tiles=mode.listed or triton.cdiv(problem.keys, config.keys),
     )
     items = problem.batch * problem.heads * shape.slices * shape.blocks
     blocks, schedule = _schedule(problem, config, items, shape.tiles, card.processors)
     split_items = items - schedule.whole_items
-    operands = _operands(problem, config)
+    operands = _operands(problem, config, mode)
     lse = pointer(torch.float32) if problem.needs_lse or problem.needs_grad else None
-    lister, list_layout = _lister(problem, config, shape) if problem.mask else (None, None)
+    lister = _lister(problem, config, shape) if problem.mask and not mode.listed else None
     main = Program(
         kernel.attention,
         blocks,
         [
-            *(descriptor(problem.dtype, operand.block, _SHARED_LAYOUT) for operand in operands),
+            *(descriptor(operand.dtype, operand.block, operand.shared_layout) for operand in operands),
             lse,
             pointer(torch.float32),
-            *(lister.per_call if lister else (None, None)),
+            pointer(problem.mask.dtype, aligned=False) if problem.mask else None,
+            *[pointer(torch.float32) if mode.int8 else None] * 2,
+            pointer(torch.int32) if problem.mask else None,
         ],
-        [_mask_layout(problem), list_layout, shape, schedule, problem.scale, Constant(config)],
+        [_mask_layout(problem), _list_layout(problem, shape), shape, schedule, problem.scale, Constant(config)],
         {"num_warps": 4, "maxnreg": {2: 168, 3: 128, 4: 96}[config.consumers]},
     )
     merge = Program(
@@ -177,10 +197,10 @@ def make_plan(problem: Problem, card: Card) -> Plan:
     )
 
 
-def _describer(operand: Operand, dtype: torch.dtype) -> Callable[[Tensor], Any]:
+def _describer(operand: Operand) -> Callable[[Tensor], Any]:
     """Makes descriptors from a template, since their constructor repeats checks that `refusals` has made."""
-    shape, strides, block = map(list, operand)
-    fields = vars(TensorDescriptor(torch.empty(0, dtype=dtype), shape, strides, block, _SHARED_LAYOUT))
+    shape, strides, block = map(list, operand[:3])
+    fields = vars(TensorDescriptor(torch.empty(0, dtype=operand.dtype), shape, strides, block, operand.shared_layout))
 
     def describe(tensor: Tensor) -> Any:
         described = object.__new__(TensorDescriptor)
@@ -190,25 +210,36 @@ def _describer(operand: Operand, dtype: torch.dtype) -> Callable[[Tensor], Any]:
     return describe
 
 
-def prepare(problem: Problem, card: Card) -> Forward:
-    plan = make_plan(problem, card)
+def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
+    plan = make_plan(problem, card, mode)
     device, dtype, out_shape, out_strides = problem.device, problem.dtype, problem.out_shape, problem.out_strides
     # The merge loads even if this length does not split, so that no later length has to compile it.
     main, merge, lister = (p.load(card, device) if p else None for p in (plan.main, plan.merge, plan.lister))
-    as_query, as_key, as_value, as_out = (_describer(operand, dtype) for operand in plan.operands)
+    as_query, as_key, as_value, as_out = map(_describer, plan.operands)
     part_floats, list_ints, wants_lse = plan.part_floats, plan.list_ints, problem.needs_lse or problem.needs_grad
 
-    def forward(tensors: Tensors) -> Result:
+    def forward(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         assert main is not None
         query, key, value, mask = tensors[:4]
         out = torch.empty_strided(out_shape, out_strides, dtype=dtype, device=device)
         lse = new_lse(problem) if wants_lse else None
         parts = torch.empty(part_floats, dtype=torch.float32, device=device) if part_floats else 0
-        lists = None
+        query_scales, key_scales, lists = aids
         if lister:
             lists = torch.empty(list_ints, dtype=torch.int32, device=device)
             lister(mask, lists)
-        main(as_query(query), as_key(key), as_value(value), as_out(out), lse, parts, mask, lists)
+        main(
+            as_query(query),
+            as_key(key),
+            as_value(value),
+            as_out(out),
+            lse,
+            parts,
+            mask,
+            query_scales,
+            key_scales,
+            lists,
+        )
         if merge and part_floats:
             merge(parts, out, lse)
         return out, lse

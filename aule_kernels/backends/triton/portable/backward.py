@@ -34,7 +34,7 @@ from aule_kernels.backends.triton.portable.tiles import (
 def _differentiate(products, weight_grads, rows, keys, stats, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
     """A tile's weights, the weights that dropout left, and the gradient of the products over the scale."""
     reference, offset = stats
-    weights = exp(to_scores(products, rows, keys, extras, place, rule, EDGE, C) - reference, C)
+    weights = exp(to_scores(products, rule.scale, rows, keys, extras, place, rule, EDGE, C) - reference, C)
     dropped = weights
     if extras[2] is not None:
         keep = keep_factors(rows, keys, place, rule)

@@ -41,6 +41,7 @@ class Shape(NamedTuple):
     queries: int
     keys: int
     sequences: int
+    listed: int
 
 
 class Rule(NamedTuple):

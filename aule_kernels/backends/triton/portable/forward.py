@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.portable.scores import LN_2, NEG_INF, exp, find_place, keep_factors, to_scores
 from aule_kernels.backends.triton.portable.tiles import (
     edge_count,
@@ -17,11 +18,14 @@ from aule_kernels.backends.triton.portable.tiles import (
     store_tile,
 )
 
+KEY_BLOCK = tl.constexpr(mode.KEY_BLOCK)
+QUERY_BLOCK = tl.constexpr(mode.QUERY_BLOCK)
+
 
 @triton.jit
 def _step(state, query, operands, row, first_key, column, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
     out, total, peak = state
-    queries, keys, values = operands
+    queries, keys, values, scales = operands
     key = load_tile(keys, first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
     products = product(query, key.T, None, C)
     # A head too wide for registers keeps one chunk of its queries there, and rereads the rest from the cache.
@@ -29,8 +33,11 @@ def _step(state, query, operands, row, first_key, column, extras, place, rule, E
         key = load_tile(keys, first_key, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
         products = product(load_tile(queries, row, chunk, C.rows, C.depth, C.head_dim, True, C), key.T, products, C)
 
+    scale = rule.scale
+    if len(scales) > 0:
+        products, scale = products.to(tl.float32), scales[0] * tl.load(scales[1] + first_key // KEY_BLOCK)
     row_index, key_index = row + tl.arange(0, C.rows)[:, None], first_key + tl.arange(0, C.keys)[None, :]
-    scores = to_scores(products, row_index, key_index, extras, place, rule, EDGE, C)
+    scores = to_scores(products, scale, row_index, key_index, extras, place, rule, EDGE, C)
     raised = tl.maximum(peak, tl.max(scores, 1))
     reference = tl.where(raised == NEG_INF, 0.0, raised)
     weights, shrink = exp(scores - reference[:, None], C), exp(peak - reference, C)
@@ -42,7 +49,10 @@ def _step(state, query, operands, row, first_key, column, extras, place, rule, E
 
 
 @triton.jit
-def attention(Q, K, V, Mask, Slopes, QueryStarts, KeyStarts, Seed, Out, Lse, layouts, shape, rule, C: tl.constexpr):
+def attention(
+    Q, K, V, Mask, Slopes, QueryStarts, KeyStarts, Seed, QueryScales, KeyScales, Lists, Out, Lse,
+    layouts, shape, rule, C: tl.constexpr,
+):  # fmt: skip
     SLICES: tl.constexpr = (C.value_dim + C.width - 1) // C.width
     entry, head, block = find_block(QueryStarts, shape.queries, shape.heads * SLICES, shape.sequences, C.rows)
     head, column = head // SLICES, head % SLICES * C.width
@@ -53,10 +63,16 @@ def attention(Q, K, V, Mask, Slopes, QueryStarts, KeyStarts, Seed, Out, Lse, lay
         block = tl.cdiv(queries, C.rows) - 1 - block  # the longest first
     row = block * C.rows
 
+    flat_head, rows = tl.cast(batch * shape.heads + head, tl.int64), row + tl.arange(0, C.rows)
+    scales = ()
+    if QueryScales is not None:
+        query_scales = tl.load(QueryScales + flat_head * queries + rows, rows < queries, 0.0)
+        scales = (query_scales[:, None] * rule.scale, KeyScales + flat_head // shape.group * tl.cdiv(keys, KEY_BLOCK))
     operands = (
         matrix(Q, layouts[0], batch, head, first_query, queries),
         matrix(K, layouts[1], batch, head // shape.group, first_key, keys),
         matrix(V, layouts[2], batch, head // shape.group, first_key, keys),
+        scales,
     )
     extras = (Mask, Slopes, Seed)
     place = find_place(extras, rule, entry, head, shape.heads, queries, keys, C)
@@ -68,17 +84,28 @@ def attention(Q, K, V, Mask, Slopes, QueryStarts, KeyStarts, Seed, Out, Lse, lay
         tl.zeros([C.rows], tl.float32),
         tl.full([C.rows], NEG_INF, tl.float32),
     )
-    for tile in range(tiles[1], tiles[2]):
-        state = _step(state, query, operands, row, tile * C.keys, column, extras, place, rule, False, C)
-    for index in tl.range(edge_count(tiles), num_stages=1):
-        state = _step(
-            state, query, operands, row, edge_tile(tiles, index) * C.keys, column, extras, place, rule, True, C
-        )
+    if Lists is not None:
+        PARTS: tl.constexpr = KEY_BLOCK // C.keys
+        entries = Lists + (flat_head * tl.cdiv(queries, QUERY_BLOCK) + row // QUERY_BLOCK) * (shape.listed + 2)
+        biased = tl.load(entries) * PARTS
+        unmasked = (QueryStarts, Slopes, Seed)  # all absent here, and a bare None cannot go in a tuple
+        front = (Mask + row // QUERY_BLOCK * rule.mask_layout.row, Slopes, Seed)
+        for step in range(biased):
+            state = _step(state, query, operands, row, step * C.keys, column, front, place, rule, False, C)
+        for step in range(biased, shape.listed * PARTS):
+            first = tl.load(entries + 2 + step // PARTS) * KEY_BLOCK + tl.cast(step, tl.int32) % PARTS * C.keys
+            state = _step(state, query, operands, row, first, column, unmasked, place, rule, False, C)
+    else:
+        for tile in range(tiles[1], tiles[2]):
+            state = _step(state, query, operands, row, tile * C.keys, column, extras, place, rule, False, C)
+        for index in tl.range(edge_count(tiles), num_stages=1):
+            state = _step(
+                state, query, operands, row, edge_tile(tiles, index) * C.keys, column, extras, place, rule, True, C
+            )
     out, total, peak = state
 
     out *= tl.where(total == 0, 0.0, 1 / total)[:, None]
     store_tile(matrix(Out, layouts[3], batch, head, first_query, queries), out, row, column, C.value_dim, C)
     if Lse is not None:
-        rows = row + tl.arange(0, C.rows)
-        row_zero = tl.cast(batch * shape.heads + head, tl.int64) * shape.queries + first_query
+        row_zero = flat_head * shape.queries + first_query
         tl.store(Lse + row_zero + rows, (peak if C.natural_units else peak * LN_2) + tl.log(total), rows < queries)

@@ -9,8 +9,9 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from aule_kernels import dropout
-from aule_kernels.backends.base import Backward, Forward, Gradients, Result, Upstream, new_lse
+from aule_kernels.backends.base import Backward, Gradients, Result, Upstream, new_lse
 from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward
 from aule_kernels.backends.triton.portable.config import Config, Rule, Shape, Tile, first_tile, shrinking
 from aule_kernels.backends.triton.program import Constant, Launch, Layout, PerCall, Program, layout, pointer
@@ -35,11 +36,11 @@ def _gradient_geometry(problem: Problem) -> list[tuple[tuple[int, ...], Strides]
     return [(shape, strides_like(strides, shape)) for shape, strides in zip(shapes, given, strict=True)]
 
 
-def _mask_rows(problem: Problem) -> bool:
-    return problem.mask is not None and problem.mask.strides[2] != 0
+def _mask_rows(problem: Problem, mode: Mode) -> bool:
+    return not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
 
 
-def _config(problem: Problem, card: Card, tile: Tile, layouts: list[Strides]) -> Config:
+def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, layouts: list[Strides]) -> Config:
     additive = problem.mask is not None and problem.mask.additive
     widest = _padded(max(problem.head_dim, problem.value_dim))
     return Config(
@@ -53,7 +54,7 @@ def _config(problem: Problem, card: Card, tile: Tile, layouts: list[Strides]) ->
         has_right=problem.right != UNBOUNDED,
         bottom_right=problem.bottom_right,
         softcap=problem.softcap > 0,
-        mask_rows=_mask_rows(problem),
+        mask_rows=_mask_rows(problem, mode),
         additive=additive,
         natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
         wide_offsets=any(strides[2] * MAX_TILE_SIDE + strides[3] * widest >= 2**31 for strides in layouts),
@@ -61,8 +62,8 @@ def _config(problem: Problem, card: Card, tile: Tile, layouts: list[Strides]) ->
     )
 
 
-def _mask_layout(problem: Problem) -> Layout | None:
-    return layout(problem.mask.strides, problem.mask.dtype, vectors=_mask_rows(problem)) if problem.mask else None
+def _mask_layout(problem: Problem, mode: Mode) -> Layout | None:
+    return layout(problem.mask.strides, problem.mask.dtype, vectors=_mask_rows(problem, mode)) if problem.mask else None
 
 
 def _program(
@@ -73,10 +74,12 @@ def _program(
     blocks: int,
     outputs: list[PerCall | None],
     *extra: Strides,
+    mode: Mode = EXACT,
 ) -> Program:
+    dtypes = [torch.int8 if mode.int8 else problem.dtype] * 2 + [problem.dtype] * (2 + len(extra))
     starts = None if problem.sequences is None else pointer(torch.int32, aligned=False)
     inputs = [
-        *[pointer(problem.dtype, problem.aligned)] * 3,
+        *(pointer(dtype, problem.aligned) for dtype in dtypes[:3]),
         pointer(problem.mask.dtype, problem.mask.aligned) if problem.mask else None,
         None if problem.slope_strides is None else pointer(torch.float32, aligned=False),
         starts,
@@ -91,14 +94,16 @@ def _program(
         problem.right,
         dropout.threshold(problem.dropout_p),
         dropout.rescale(problem.dropout_p),
-        _mask_layout(problem),
+        _mask_layout(problem, mode),
         problem.slope_strides,
     )
     fixed = [
-        tuple(layout(each, problem.dtype) for each in strides),
-        Shape(problem.heads, problem.group, problem.queries, problem.keys, problem.sequences or problem.batch),
+        tuple(map(layout, strides, dtypes)),
+        Shape(
+            problem.heads, problem.group, problem.queries, problem.keys, problem.sequences or problem.batch, mode.listed
+        ),
         rule,
-        Constant(_config(problem, card, tile, strides)),
+        Constant(_config(problem, card, tile, mode, strides)),
     ]
     return Program(kernel, blocks, inputs + outputs, fixed, {"num_warps": tile.warps, "num_stages": tile.stages})
 
@@ -110,10 +115,11 @@ def _blocks(problem: Problem, length: int, size: int) -> int:
     return length // size + problem.sequences
 
 
-def forward_program(problem: Problem, card: Card, tile: Tile) -> Program:
+def forward_program(problem: Problem, card: Card, tile: Tile, mode: Mode = EXACT) -> Program:
     blocks = _blocks(problem, problem.queries, tile.rows) * problem.heads * triton.cdiv(problem.value_dim, MAX_WIDTH)
+    aids = [FLOATS if mode.int8 else None] * 2 + [pointer(torch.int32) if mode.listed else None]
     outputs = [pointer(problem.dtype), FLOATS if problem.needs_lse or problem.needs_grad else None]
-    return _program(forward.attention, problem, card, tile, blocks, outputs)
+    return _program(forward.attention, problem, card, tile, blocks, aids + outputs, mode=mode)
 
 
 def query_grad_program(problem: Problem, card: Card, tile: Tile) -> Program:
@@ -135,19 +141,23 @@ PROGRAMS: dict[str, Callable[[Problem, Card, Tile], Program]] = {
 }
 
 
-def choose_tile(kernel: str, problem: Problem, card: Card) -> Tile:
+def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -> Tile:
     padded_dim = _padded(max(problem.head_dim, problem.value_dim))
-    return first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem))
+    tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
+    if mode.listed:  # 64 divides a block of queries
+        tile = tile._replace(rows=min(tile.rows, 64), warps=4)
+    return tile if mode == EXACT else tile._replace(keys=min(tile.keys, KEY_BLOCK))
 
 
-def _load(kernel: str, problem: Problem, card: Card) -> Launch:
-    *larger, smallest = shrinking(choose_tile(kernel, problem, card))
+def _load(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -> Launch:
+    build = functools.partial(forward_program, mode=mode) if kernel == "forward" else PROGRAMS[kernel]
+    *larger, smallest = shrinking(choose_tile(kernel, problem, card, mode))
     for tile in larger:
         try:
-            return PROGRAMS[kernel](problem, card, tile).load(card, problem.device)
+            return build(problem, card, tile).load(card, problem.device)
         except OutOfResources:
             continue
-    return PROGRAMS[kernel](problem, card, smallest).load(card, problem.device)
+    return build(problem, card, smallest).load(card, problem.device)
 
 
 def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Callable[[], Tensor]:
@@ -156,14 +166,14 @@ def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Ca
     return empty if problem.sequences is None else lambda: empty().zero_()
 
 
-def prepare(problem: Problem, card: Card) -> Forward:
-    launch = _load("forward", problem, card)
+def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
+    launch = _load("forward", problem, card, mode)
     new_output = _allocator(problem, problem.out_shape, problem.out_strides)
     wants_lse = problem.needs_lse or problem.needs_grad
 
-    def run(tensors: Tensors) -> Result:
+    def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         result = new_output(), new_lse(problem) if wants_lse else None
-        launch(*tensors, *result)
+        launch(*tensors, *aids, *result)
         return result
 
     return run

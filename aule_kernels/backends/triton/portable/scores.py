@@ -57,14 +57,14 @@ def tanh(x):
 
 
 @triton.jit
-def to_scores(products, rows, keys, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
+def to_scores(products, scale, rows, keys, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
     """In natural units or in base 2, as the config says; -inf for what a row does not see."""
     Mask, Slopes, _ = extras
     query_count, key_count, shift, mask_offset, slope, _stream = place
     if C.softcap:
-        scores = rule.softcap * tanh(products * (rule.scale / rule.softcap))
+        scores = rule.softcap * tanh(products * (scale / rule.softcap))
     else:
-        scores = products * (rule.scale if C.natural_units else rule.scale * LOG2_E)
+        scores = products * (scale if C.natural_units else scale * LOG2_E)
     ahead = keys - (rows + shift)
     if Slopes is not None:
         scores -= slope * tl.abs(ahead).to(tl.float32)

@@ -76,9 +76,9 @@ def load_tile(
         inside = (column + tl.arange(0, COLUMNS) < DIM)[None, :]
         if EDGE:
             inside = inside & rows_inside
-        tile = tl.load(pointers, inside, other=0.0)
+        tile = tl.load(pointers, inside, other=0)
     elif EDGE:
-        tile = tl.load(pointers, rows_inside, other=0.0)
+        tile = tl.load(pointers, rows_inside, other=0)
     else:
         tile = tl.load(pointers)
     return tile
@@ -104,9 +104,12 @@ def narrow(tile, DTYPE: tl.constexpr, C: tl.constexpr):
 @triton.jit
 def product(left, right, total, C: tl.constexpr):
     """fp32 inputs get fp32 products: Triton's default, tf32, keeps only 10 bits."""
-    if C.emulate_bfloat16:
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision="ieee")
+    if left.dtype == tl.int8:
+        return tl.dot(left, right, total, out_dtype=tl.int32)
+    else:
+        if C.emulate_bfloat16:
+            left, right = left.to(tl.float32), right.to(tl.float32)
+        return tl.dot(left, right, total, input_precision="ieee")
 
 
 @triton.jit

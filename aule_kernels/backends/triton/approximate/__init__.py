@@ -1,0 +1,1 @@
+"""int8 and sparse attention: passes that rewrite a call, around the same dense kernels."""

@@ -1,0 +1,64 @@
+"""How the dense kernels are asked for int8 or sparse attention, and which calls may have them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from aule_kernels.backends.base import Approximation, Result
+from aule_kernels.problem import HALF_DTYPES, Problem
+from aule_kernels.settings import Settings
+
+KEY_BLOCK = 64  # keys that share an int8 scale, and that are kept or pooled together
+QUERY_BLOCK = 192  # queries that share a list of key blocks
+MAX_HEAD_DIM = 128
+# Below these, the passes before the kernel cost more than they save.
+MIN_INT8_LENGTH = 1024
+MIN_SPARSE_LENGTH = 4096
+
+
+class Mode(NamedTuple):
+    """With `int8`, query and key are int8, and come with scales.
+
+    With `listed`, each block of queries visits only the key blocks in its list: first the `biased` ones at the
+    front of the keys, under one row of the mask, and then the rest of its `listed`, unmasked.
+    """
+
+    int8: bool = False
+    listed: int = 0
+    biased: int = 0
+
+
+class Aids(NamedTuple):
+    query_scales: Tensor | None = None  # (batch, heads, queries)
+    key_scales: Tensor | None = None  # (batch, key heads, key blocks)
+    lists: Tensor | None = None  # (batch, heads, query blocks, 2 + listed): two counts, then the key blocks
+
+
+EXACT, NO_AIDS = Mode(), Aids()
+Dense = Callable[..., Result]  # of Tensors, and Aids
+
+
+def approximation(problem: Problem, settings: Settings) -> Approximation:
+    width = max(problem.head_dim, problem.value_dim)
+    shared = {
+        "it needs fp16 or bf16": problem.dtype not in HALF_DTYPES,
+        f"head_dim {width} is above {MAX_HEAD_DIM}": width > MAX_HEAD_DIM,
+        "it is inference-only": problem.needs_grad,
+        "the call needs an exact log-sum-exp": problem.needs_lse,
+        **dict.fromkeys((f"no support for {extra}" for extra in problem.extras), True),
+    }
+    own = {
+        "int8": {"the call is short": min(problem.queries, problem.keys) < MIN_INT8_LENGTH},
+        "sparse": {
+            "the call is short, or cross-attention": problem.queries != problem.keys
+            or problem.keys < MIN_SPARSE_LENGTH,
+            "the call is masked or causal": problem.mask is not None or problem.banded,
+        },
+    }
+    return Approximation.of(
+        {
+            name: next((why for why, holds in (shared | own[name]).items() if holds), None)
+            for name in settings.approximations
+        }
+    )

@@ -1,0 +1,83 @@
+"""Where a denoiser is in its run, so that approximations can leave the first steps exact."""
+
+import inspect
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from aule_kernels.scope import current_scope, set_exact
+from aule_kernels.settings import Layer, resolve
+
+_STATE = "_aule_steps"
+TRAINING_STEPS = 1000
+
+
+class _StepWatcher:
+    """Hooks around a model's forward pass. They read the timestep only while approximations are on."""
+
+    def __init__(self, model: nn.Module, position: int, layer: Layer, pipe: object) -> None:
+        self.position, self.layer = position, layer
+        self.pipe = None if pipe is None else weakref.ref(pipe)
+        settings = resolve(layer)
+        self.breaks_graphs = bool(settings.approximations) and settings.approximate_range != (0, 1)
+        self.handles = (
+            model.register_forward_pre_hook(self.before, with_kwargs=True),
+            model.register_forward_hook(self.after, always_call=True),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"pipe": None}  # a copy of the model is not part of the pipeline
+
+    def progress(self, timestep: Any) -> float:
+        timestep = torch.as_tensor(timestep)
+        value = float(timestep.max())
+        if timestep.is_floating_point() and value <= 1:  # Flux and others divide it first
+            value *= TRAINING_STEPS
+        schedule = getattr(getattr(self.pipe and self.pipe(), "scheduler", None), "timesteps", None)
+        if schedule is None:
+            return min(max(1 - value / TRAINING_STEPS, 0), 1)
+        return int((schedule.float() - value).abs().argmin()) / len(schedule)
+
+    def _begin(self, timestep: Any) -> None:
+        set_exact(False)
+        if timestep is not None and current_scope().settings(self.layer).approximations:
+            set_exact(current_scope().is_exact_at(self.progress(timestep), self.layer))
+
+    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        timestep = args[self.position] if self.position < len(args) else kwargs.get("timestep")
+        if not torch.compiler.is_compiling():
+            self._begin(timestep)
+        elif self.breaks_graphs:
+            torch.compiler.disable(self._begin)(timestep)
+
+    def after(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            set_exact(False)
+        elif self.breaks_graphs:
+            torch.compiler.disable(set_exact)(False)
+
+
+def watch_steps(model: nn.Module, layer: Layer, pipe: object = None) -> bool:
+    """False unless it is a diffusers model that takes a timestep."""
+    names = list(inspect.signature(type(model).forward).parameters)[1:] if hasattr(type(model), "config_name") else []
+    if "timestep" in names and getattr(vars(model).get(_STATE), "layer", None) != layer:
+        forget_steps(model)
+        vars(model)[_STATE] = _StepWatcher(model, names.index("timestep"), layer, pipe)
+    return "timestep" in names
+
+
+def watch_calling_model(layer: Layer) -> None:
+    """A processor is shown only its own layer, so the model is found in the call to `set_attn_processor`."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "set_attn_processor":
+        frame = frame.f_back
+    if frame is not None and isinstance(model := frame.f_locals.get("self"), nn.Module):
+        watch_steps(model, layer)
+
+
+def forget_steps(model: nn.Module) -> None:
+    if (watcher := vars(model).pop(_STATE, None)) is not None:
+        for handle in watcher.handles:
+            handle.remove()

@@ -1,0 +1,169 @@
+"""int8 and sparse attention."""
+
+import math
+
+import pytest
+import torch
+from support.contract import HOPPER, PORTABLE, TARGETS, assert_matches_reference, inputs, normal, target_param
+
+import aule_kernels as aule
+from aule_kernels.backends.triton import mode
+from aule_kernels.backends.triton.approximate import grouping, sparse
+from aule_kernels.backends.triton.card import card_of
+from aule_kernels.problem import Options, Tensors, describe
+from aule_kernels.reference import plain_attention
+
+both_kernels = pytest.mark.parametrize("target", [target_param(each) for each in (HOPPER, PORTABLE) if each in TARGETS])
+both_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def small_calls_count(monkeypatch):
+    monkeypatch.setattr(mode, "MIN_INT8_LENGTH", 100)
+    monkeypatch.setattr(mode, "MIN_SPARSE_LENGTH", 500)
+    if PORTABLE.slow:
+        for name, value in {"SAMPLES": 512, "LEVELS": 4, "LEAVES": 16}.items():
+            monkeypatch.setattr(grouping, name, value)
+
+
+def approximate(target, tensors, causal=False, **settings):
+    tensors = target.moved(tensors)
+    with target.pinned(**settings) as in_force, aule.record() as report:
+        out = aule.flash_attention(*tensors[:3], causal, mask=tensors.mask)
+    assert report.kernels == {"+".join([f"triton/{target.kernel.name}", *in_force.approximations]): 1}
+    return out.cpu()
+
+
+def error(got, want):
+    return float((got - want).norm() / want.norm())
+
+
+def exact(tensors, causal=False):
+    return plain_attention(tensors, Options(causal))[0]
+
+
+def clustered(dtype, length, heads=1, kv_heads=1, head_dim=64, text=0):
+    """Tokens of a few kinds, shuffled. Each attends mostly to its own kind; `text` of them form one more."""
+    kinds = torch.randint(8, (length,))
+    kinds[:text] = 8
+    centres = torch.randn(3, 9, head_dim)
+    centres[1] = centres[0]
+    sizes = (heads, kv_heads, kv_heads)
+    return Tensors(
+        *(
+            (centre[kinds] * 0.8 + normal(1, n, length, head_dim) * 0.3).to(dtype)
+            for centre, n in zip(centres, sizes, strict=True)
+        )
+    )
+
+
+@both_kernels
+@both_dtypes
+@pytest.mark.parametrize("head_dim", [40, 128])
+def test_int8_on_normal_inputs(target, dtype, head_dim):
+    tensors = inputs(dtype, 210, 530, head_dim, batch=2, heads=2, kv_heads=1)
+    shifted = tensors._replace(key=tensors.key + 10)  # which softmax ignores, and which would swamp the scales
+    assert 1e-3 < error(approximate(target, shifted, precision="int8"), exact(shifted)) < 0.02
+
+
+@both_kernels
+@pytest.mark.parametrize("shape", [None, (400,), (150, 400)])
+def test_int8_with_masks(target, shape):
+    tensors = inputs(torch.bfloat16, 150, 400)._replace(mask=shape and torch.rand(shape) > 0.5)
+    assert error(approximate(target, tensors, shape is None, precision="int8"), exact(tensors, shape is None)) < 0.02
+
+
+@both_kernels
+@both_dtypes
+@pytest.mark.parametrize("settings", [{"precision": "int8"}, {"precision": "int8", "sparsity": 0.5}], ids=str)
+def test_zero_constant_and_outlier_inputs_stay_finite(target, dtype, settings):
+    query, key, *_ = inputs(dtype, 520, 520)
+    ones, outlier = torch.ones_like(key), key.clone()
+    outlier[0, 0, 77, 5] = 60000
+    for tensors in (Tensors(query * 0, key * 0, ones), Tensors(query, ones, ones), Tensors(outlier, outlier, ones)):
+        torch.testing.assert_close(approximate(target, tensors, **settings), ones, atol=0.01, rtol=0)
+
+
+@both_kernels
+def test_int8_does_not_hide_a_nan(target):
+    tensors = inputs(torch.bfloat16, 130, 300)
+    tensors.query[0, 0, 7, 3] = math.nan
+    assert approximate(target, tensors, precision="int8").isnan().any(-1).nonzero()[:, 2].tolist() == [7]
+
+
+@both_kernels
+@both_dtypes
+def test_sparse_with_every_block_kept_is_dense(target, dtype):
+    tensors = inputs(dtype, 600, 600, 40, heads=2, kv_heads=1)
+    assert_matches_reference((approximate(target, tensors, sparsity=1e-9), None), tensors, Options())
+
+
+def tiled_reference(tensors, orders, chosen):
+    """Sparse attention on one head, one block of queries at a time, given the grouping and the chosen blocks."""
+    query, key, value = (t.double()[order] for t, order in zip(tensors, (*orders, orders[1]), strict=True))
+    whole, size, out = len(key) // mode.KEY_BLOCK, mode.KEY_BLOCK, torch.empty_like(value)
+    for index, rows in enumerate(torch.arange(len(query)).split(mode.QUERY_BLOCK)):
+        keys, values = key.clone(), value.clone()
+        for block in set(range(whole)) - set(chosen[index].tolist()):
+            for tokens in (keys, values):  # 64 copies of the mean weigh as one pooled token does
+                tokens[block * size :][:size] = tokens[block * size :][:size].mean(0)
+        out[orders[0][rows]] = (query[rows] @ keys.T / 8).softmax(1) @ values
+    return out
+
+
+@both_kernels
+def test_routing_and_pooling_match_a_tiled_reference(target, monkeypatch):
+    seen, choose = [], sparse.choose_blocks
+    monkeypatch.setattr(sparse, "choose_blocks", lambda *given: seen.append(choose(*given)) or seen[0])
+    tensors = clustered(torch.float16, 1000, heads=2)
+    got, moved = approximate(target, tensors, sparsity=0.8), target.moved(tensors)
+    problem = describe(moved, Options(), False)
+    query_orders, (key_order,) = (each.cpu() for each in grouping.prepare(problem, card_of(problem.device))(*moved[:2]))
+    assert seen[0].shape == (2, 6, 3)  # a fifth of 15 blocks
+    for head, (order, chosen) in enumerate(zip(query_orders, seen[0].cpu(), strict=True)):
+        own = (tensors.query[0, head], tensors.key[0, 0], tensors.value[0, 0])
+        assert order.sort().values.equal(torch.arange(1000))
+        assert error(got[0, head], tiled_reference(own, (order, key_order), chosen)) < 2e-3
+        # The chosen blocks hold nearly as much of the true attention as the best three do.
+        weights = (own[0].double()[order] @ own[1].double()[key_order].T / 8).softmax(1)[:, :960]
+        mass = torch.stack([rows.sum(0).view(15, 64).sum(1) for rows in weights.split(mode.QUERY_BLOCK)])
+        assert mass.gather(1, chosen).sum() > 0.97 * mass.topk(3).values.sum()
+
+
+@both_kernels
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_sparse_finds_structure_and_does_not_starve_text(target, precision):
+    tensors = clustered(torch.bfloat16, 2200, text=77)
+    got, want = approximate(target, tensors, sparsity=0.8, precision=precision), exact(tensors)
+    assert error(got, want) < 0.08
+    assert error(got[:, :, :77], want[:, :, :77]) < 0.08
+
+
+@pytest.mark.parametrize(
+    ("backend", "queries", "training", "reasons"),
+    [
+        ("cpu", 600, False, ["only the triton back end has it"] * 2),
+        ("triton", 50, False, ["the call is short", "the call is short, or cross-attention"]),
+        ("triton", 600, True, ["it is inference-only"] * 2),
+    ],
+)
+def test_otherwise_attention_is_exact_and_says_so(backend, queries, training, reasons):
+    tensors = inputs(torch.float16, queries, 600)
+    tensors = PORTABLE.moved(tensors) if backend == "triton" else tensors
+    tensors.query.requires_grad_(training)
+    with aule.configure(backend=backend, precision="int8", sparsity=0.8), aule.record() as report:
+        assert_matches_reference((aule.flash_attention(*tensors[:3], False), None), tensors, Options())
+    assert list(report.fallbacks) == [f"int8 not used: {reasons[0]}", f"sparse not used: {reasons[1]}"]
+
+
+def test_a_host_keeps_early_steps_and_fragile_layers_exact():
+    host, tensors = (
+        aule.Host(backend="triton", triton_hopper=False, precision="int8"),
+        PORTABLE.moved(inputs(torch.float16, 128, 128)),
+    )
+    kernels = []
+    for progress, may_quantise in ((0.1, True), (0.2, True), (None, True), (0.5, False)):
+        with host.running(progress), aule.record() as report:
+            host.attention(*tensors[:3], may_quantise=may_quantise)
+        kernels += report.kernels
+    assert ["int8" in kernel for kernel in kernels] == [False, True, True, False]
