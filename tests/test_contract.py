@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 from support.contract import (
-    FUSED,
     HOPPER,
     MATRIX,
     check,
@@ -41,8 +40,8 @@ def expect(target, tensors, rows, may_refuse=False, **options):
 def test_products_beyond_the_range_of_fp16(target, dtype, keys):
     query, key, value, *_ = ramp(dtype, keys)
     value[:] = torch.arange(keys)[:, None] % 2
-    for size in (100, 30000):
-        expect(target, Tensors(query + size, key + size, value), 0.5, scale=0.11 if size > 100 else None)
+    for size, scale in ((100, None), (5120, 0.11), (7168, 0.13), (30000, 0.11)):
+        expect(target, Tensors(query + size, key + size, value), 0.5, scale=scale)
 
 
 def test_sums_beyond_the_range_of_fp16(target, dtype):
@@ -127,7 +126,7 @@ def test_masks_that_broadcast(target, dtype, shape, additive):
 
 def test_a_mask_with_causality_in_another_dtype(target, dtype):
     tensors = inputs(dtype, 90, 140)._replace(mask=normal(140, 90).T)
-    check(target, tensors, may_refuse=target in (HOPPER, FUSED), causal=True)
+    check(target, tensors, may_refuse=target is HOPPER or target.fused, causal=True)
 
 
 @pytest.mark.parametrize("head_dim", [40, 64, 128, 256])
@@ -186,14 +185,14 @@ def test_empty_inputs(target, dtype, batch, queries, keys):
 
 def test_causal_alignment(target, dtype):
     expect(target, ramp(dtype, 5, 2), [0, 0.5], causal=True)
-    expect(target, ramp(dtype, 5, 2), [1.5, 2], may_refuse=target is FUSED, causal=True, bottom_right=True)
+    expect(target, ramp(dtype, 5, 2), [1.5, 2], may_refuse=target.fused, causal=True, bottom_right=True)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(450, 450), (140, 530), (530, 140)])
 @pytest.mark.parametrize("bottom_right", [False, True])
 def test_causal_over_many_tiles(target, dtype, queries, keys, bottom_right):
     tensors = inputs(dtype, queries, keys)
-    check(target, tensors, may_refuse=target is FUSED, causal=True, bottom_right=bottom_right)
+    check(target, tensors, may_refuse=target.fused, causal=True, bottom_right=bottom_right)
 
 
 def test_grouped_heads(target, dtype):
@@ -207,7 +206,7 @@ def test_grouped_heads(target, dtype):
 def test_scale(target, dtype, scale):
     tensors = ramp(dtype, 2)
     tensors.query[..., 0] = tensors.key[:, :, 1, 0] = 1
-    declined = target is FUSED and scale <= 0
+    declined = target.fused and scale <= 0
     expect(target, tensors, 1 / (1 + math.exp(-scale)), may_refuse=declined, scale=scale)
     check(target, inputs(dtype, 200, 300), may_refuse=declined, scale=scale / 4, causal=True)
 
@@ -222,7 +221,7 @@ def test_the_log_sum_exp(target, dtype):
     mask = torch.rand(90, 300) > 0.5
     mask[7] = False
     for tensors in (plain := inputs(dtype, 90, 300, batch=2, heads=2), plain._replace(mask=mask)):
-        check(target, tensors, target in (FUSED, MATRIX), return_lse=True)
+        check(target, tensors, target is MATRIX or target.fused, return_lse=True)
 
 
 def test_a_nan_is_not_hidden(target, dtype):
@@ -240,5 +239,5 @@ def test_absolute_error_on_normal_inputs(target, dtype, head_dim):
 
 def test_the_gradient_of_a_sum(target, dtype):
     tensors = Tensors(*(t.to(target.device).requires_grad_() for t in ramp(dtype, 4, 4)[:3]))
-    target.run(tensors, Options(), may_refuse=target is FUSED or not target.kernel.trains)[0].sum().backward()
+    target.run(tensors, Options(), may_refuse=target.fused or not target.kernel.trains)[0].sum().backward()
     assert torch.equal(tensors.value.grad, torch.ones_like(tensors.value))

@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 from support.contract import (
-    FUSED,
     HOPPER,
     check,
     check_gradients,
@@ -22,11 +21,11 @@ pytestmark = every_target_and_dtype
 
 
 def limited(target):
-    return target in (HOPPER, FUSED) or not target.kernel.trains
+    return target is HOPPER or target.fused or not target.kernel.trains
 
 
 def declines_gradients(target):
-    return not target.kernel.trains or (target is FUSED and target.device == "cpu")
+    return not target.kernel.trains or (target.fused and target.device == "cpu")
 
 
 def packed(tensors, query_lengths, key_lengths):
@@ -57,7 +56,7 @@ def test_gradients_under_a_mask(target, dtype, kind):
         "lowest": torch.where(allowed, 0, -30000 if dtype == torch.float16 else torch.finfo(dtype).min).to(dtype),
         "learned": normal(2, 80, 150, dtype=dtype).requires_grad_(),
     }[kind]
-    declined = declines_gradients(target) or kind == "learned" or (target is FUSED and kind == "lowest")
+    declined = declines_gradients(target) or kind == "learned" or (target.fused and kind == "lowest")
     check_gradients(target, inputs(dtype, 80, 150, batch=2, heads=2)._replace(mask=mask), declined)
 
 

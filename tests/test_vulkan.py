@@ -108,7 +108,7 @@ def test_small_limits_give_the_same_answer(target, limits, pretend, submits):
 
 @pytest.mark.parametrize(("row_tiles", "reuse"), [(1, False), (2, True)])
 def test_other_gpus_forms_of_the_matrix_shader(row_tiles, reuse, monkeypatch):
-    monkeypatch.setattr(variants, "matrix", lambda *given: variants.matrix_variant(*given, 4, row_tiles, 32, reuse))
+    monkeypatch.setattr(variants, "matrix", lambda *given: variants.matrix_variant(*given, 4, row_tiles, 16, reuse))
     tensors = inputs(torch.float16, 150, 200, 24)
     check(MATRIX, tensors._replace(query=tensors.query * 8), causal=True)
 

@@ -118,6 +118,6 @@ def measure(name: str, mode: str, device: torch.device) -> StepMeasurement:
         if not difference < allowed:
             raise UnsupportedError(f"Wrong result: the step differs from stock by {difference:.1e}.")
         slowest = max(timing.race(runners, device, rounds=1).values())
-        times = timing.race(runners, device, rounds=max(3, min(41, round(2 / slowest))))
+        times = timing.race(runners, device, rounds=max(3, min(41, round(1.5 / slowest))))
     ratio = times["stock"] / times["aule"]
     return StepMeasurement(name, mode, times["aule"], times["stock"], ratio, report.calls, difference)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aule_kernels as aule
 from aule_kernels import dispatch, dropout, routing
@@ -25,9 +26,14 @@ class Target:
     backend: str
     kernel: Kernel
     device: str
+    turing: bool = False  # torch may use only the SDPA kernels that Turing has
 
     def __str__(self):
-        return f"{self.backend}-{self.kernel.name}-{self.device}"
+        return f"{self.backend}-{self.kernel.name}-{self.device}" + "-turing" * self.turing
+
+    @property
+    def fused(self):
+        return self.kernel is torch_backend.FUSED
 
     @property
     def slow(self):
@@ -39,7 +45,10 @@ class Target:
         dispatch.forget_routes()
         settings = {"backend": self.backend, "fallback": False, "vulkan_max_head_dim": 256} | settings
         only_this = mock.patch.object(routing.BACKENDS[self.backend], "kernels", lambda *_: (self.kernel,))
-        with only_this, aule.configure(**settings) as in_force:
+        allowed = (
+            sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if self.turing else contextlib.nullcontext()
+        )
+        with only_this, allowed, aule.configure(**settings) as in_force:
             yield in_force
         dispatch.forget_routes()
 
@@ -83,7 +92,8 @@ TILES = Target("torch", torch_backend.TILES, DEVICE)
 FUSED = Target("torch", torch_backend.FUSED, DEVICE)
 MATRIX = Target("vulkan", vulkan.MATRIX, DEVICE)
 SCALAR = Target("vulkan", vulkan.SCALAR, DEVICE)
-TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, TILES, FUSED]
+TURING = Target("torch", torch_backend.FUSED, "cuda", turing=True)
+TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, TILES, FUSED, TURING]
 if GPU and torch.cuda.get_device_capability() != (9, 0):
     TARGETS.remove(HOPPER)
 

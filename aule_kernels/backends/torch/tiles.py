@@ -129,11 +129,16 @@ def _full_precision(problem: Problem) -> contextlib.AbstractContextManager[objec
     return contextlib.nullcontext()
 
 
+def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Once, and not by every product. A GPU's matrix library also cannot index a very large stride."""
+    return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
 def _forward(problem: Problem, tensors: Tensors) -> Result:
     exact = torch.promote_types(problem.dtype, torch.float32)
     out, lse = new_output(problem).zero_(), new_lse(problem).fill_(-math.inf)
     with torch.no_grad(), _full_precision(problem):
-        keys, values = tensors.key.to(exact), tensors.value.to(exact)
+        keys, values = _dense(tensors.key, exact), _dense(tensors.value, exact)
         for tile in _tiles(problem, tensors):
             query = tile.stacked(tensors.query[tile.of_queries].to(exact))
             weights, lse[tile.of_queries], _, keep = _softmax(problem, tensors, tile, query, keys[tile.of_keys])
@@ -147,7 +152,7 @@ def _backward(problem: Problem, tensors: Tensors, upstream: Upstream) -> Gradien
     exact = torch.promote_types(problem.dtype, torch.float32)
     mask = tensors.mask if problem.mask and problem.mask.needs_grad else None
     with torch.no_grad(), _full_precision(problem):
-        keys, values = tensors.key.to(exact), tensors.value.to(exact)
+        keys, values = _dense(tensors.key, exact), _dense(tensors.value, exact)
         query_grad, key_grad, value_grad = (torch.zeros_like(tensor) for tensor in (tensors.query, keys, values))
         mask_grad = None if mask is None else torch.zeros_like(mask, dtype=exact)
         for tile in _tiles(problem, tensors):

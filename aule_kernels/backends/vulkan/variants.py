@@ -11,6 +11,7 @@ BINDINGS = 6
 CALL_FORMAT = "<6Iif3I"  # the push constants in common.glsl
 
 _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_WIDE_ON_NVIDIA = (64, 16, 1024, True)
 
 
 class Variant(NamedTuple):
@@ -31,21 +32,24 @@ def _common(problem: Problem, invocations: int, keys: int) -> tuple[int, ...]:
     return invocations, depth, width, keys, problem.mask is not None, problem.causal
 
 
-def scalar_variant(problem: Problem, keys: int, max_chunk: int, value_vectors: int) -> Variant:
+def scalar_variant(problem: Problem, keys: int, max_chunk: int, value_vectors: int, prefetch: bool = True) -> Variant:
     depth_vectors, width_vectors = padded(problem.head_dim) // 4, padded(problem.value_dim) // 4
     chunk = max(size for size in range(2, max_chunk + 1, 2) if depth_vectors % size == 0)
     slices = -(-width_vectors // 32)
     own_columns = -(-width_vectors // (8 * slices))
     value_keys = max(size for size in (4, 8, 16, 32) if size * 8 * own_columns <= value_vectors)
     vectors = max((64 + keys) * (chunk + 1), keys * 17 + value_keys * 8 * own_columns)
-    own = (_SCALAR_DTYPES.index(problem.dtype), chunk, value_keys, own_columns, vectors)
+    own = (_SCALAR_DTYPES.index(problem.dtype), chunk, value_keys, own_columns, vectors, prefetch)
     return Variant("scalar", (*_common(problem, 128, keys), *own), 64, slices, 0, 16 * (vectors + 128))
 
 
 def scalar(problem: Problem, adapter: Adapter) -> Variant:
-    """The smaller one fits the 16 KiB of shared memory that every device has."""
-    larger = scalar_variant(problem, keys=64, max_chunk=10, value_vectors=512)
-    return larger if larger.shared_bytes <= adapter.shared_bytes else scalar_variant(problem, 32, 8, 256)
+    """The first that fits. The last fits the 16 KiB of shared memory that every device has."""
+    shapes = [(64, 10, 512, True), (32, 8, 256, True)]
+    if adapter.vendor == NVIDIA and problem.value_dim > 64:
+        shapes.insert(0, _WIDE_ON_NVIDIA)
+    variants = [scalar_variant(problem, *shape) for shape in shapes]
+    return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), variants[-1])
 
 
 def matrix_variant(
@@ -63,9 +67,11 @@ def matrix_variant(
 def matrix(problem: Problem, adapter: Adapter) -> Variant | None:
     """None if even the smallest tile does not fit the device's shared memory."""
     widest = max(problem.head_dim, problem.value_dim)
-    # Two tiles of rows share each load of a key or value, where the registers hold them.
-    row_tiles = 2 if adapter.vendor == NVIDIA and widest <= 64 else 1
-    most_keys = 16 if adapter.kind == "software" else 32  # a software driver compiles in time with the unrolling
-    shapes = [(4, row_tiles, most_keys), (4, 1, 16)]
+    # As (subgroups, tiles of rows for each, keys). The last two suit few keys and small GPUs.
+    shapes = [(4, 1, 32), (4, 1, 16)]
+    if adapter.kind == "software":  # whose time to compile grows with the unrolling
+        del shapes[0]
+    elif adapter.vendor == NVIDIA and problem.keys > 128 and widest <= 128:  # timed on an H200
+        shapes.insert(0, (4, 2, 64) if widest <= 64 else (8, 1, 64))
     variants = (matrix_variant(problem, adapter, *shape) for shape in shapes)
     return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), None)

@@ -19,8 +19,6 @@ class Config:
     causal: bool = False
     mask_rows: bool = False  # the mask differs from query to query
     mask_blocks: bool = False  # it has one row for each block of queries
-    turns: bool = False
-    mend: bool = True
 
     @property
     def rows(self) -> int:

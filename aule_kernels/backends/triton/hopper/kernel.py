@@ -3,6 +3,8 @@
 A thread block stays on its multiprocessor and works through a list of jobs. One producer warp streams
 tiles into shared memory with TMA. Each consumer warpgroup owns 64 queries: it issues the scores of one
 tile together with the weighted values of the tile before, and does its softmax while the tensor cores work.
+Consumers drift apart by themselves, so that one's softmax hides behind another's products; making them take turns
+gains nothing.
 """
 
 from triton.experimental import gluon
@@ -26,6 +28,7 @@ from aule_kernels.backends.triton.hopper.softmax import (
     pack,
     per_row,
     quick,
+    too_coarse,
     unpack,
     weight_limit,
 )
@@ -33,10 +36,8 @@ from aule_kernels.backends.triton.hopper.sync import (
     acquire,
     advance,
     any_above,
-    await_turn,
     fill,
     make_ring,
-    pass_turn,
     release,
     start,
     tma_store,
@@ -108,12 +109,8 @@ def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.const
     probabilities = unpack(pairs, values[0], _operand_layout(C.width))
     key = acquire(keys, key_at)
     value = acquire(values, value_at)
-    if C.turns:
-        await_turn(ME)
     products = _products(query, key, C, True)
     out = warpgroup_mma(probabilities, value, out, is_async=True)
-    if C.turns:
-        pass_turn(ME, C.consumers)
 
     products = _floats(warpgroup_mma_wait(1, deps=[products]))
     if edge is not None:
@@ -131,8 +128,8 @@ def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.const
     elif overflowed:
         # fp16 overflows often on sharp inputs, and long before the fp32 weights do. Those can be scaled down.
         redo = True
-        if value.dtype == gl.float16 and C.mend:
-            redo = any_above(sums, LARGEST_SUM, ME)
+        if value.dtype == gl.float16:
+            redo = any_above(sums + per_row(too_coarse(peak), sums), LARGEST_SUM, ME)
         if redo:
             weights, peak, shrink = careful(_floats(_products(query, key, C, False)) * scale, peak)
             sums = lane_sums(weights)
@@ -166,8 +163,6 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
     row_layout: gl.constexpr = gl.SliceLayout(1, out_layout)
     query_at = (gl.to_tensor(ME), gl.to_tensor(0))
     key_at, value_at = start(), start()
-    if C.turns and C.consumers - 1 == ME:
-        pass_turn(ME, C.consumers)
 
     for index in range(job_count(shape, schedule)):
         item, first, stop, part = find_job(index, shape, schedule)
@@ -189,11 +184,7 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
         if C.query_in_registers:
             query = query.load(_operand_layout(C.keys))
         key = acquire(keys, key_at)
-        if C.turns:
-            await_turn(ME)
         products = _products(query, key, C, True)
-        if C.turns:
-            pass_turn(ME, C.consumers)
         if C.query_stages > 1:
             # The last job's output left from its query slot, which is free once that store has read it.
             tma.store_wait(0)
@@ -241,8 +232,6 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
         query_at = advance(queries, query_at, C.consumers)
 
     tma.store_wait(0)
-    if C.turns and ME == 0:
-        await_turn(ME)
 
 
 @gluon.jit
@@ -272,18 +261,6 @@ def attention(
             ],
             [4, 1],
             [232, 40],
-        )
-    elif C.consumers == 4:
-        gl.warp_specialize(
-            [
-                (_consumer, (shared, 0, C)),
-                (_consumer, (shared, 1, C)),
-                (_consumer, (shared, 2, C)),
-                (_consumer, (shared, 3, C)),
-                (_producer, (rings, Q, K, V, Lists, list_layout, shape, schedule, C)),
-            ],
-            [4, 4, 4, 1],
-            [112, 112, 112, 32],
         )
     else:
         gl.warp_specialize(

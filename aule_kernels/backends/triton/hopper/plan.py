@@ -25,6 +25,16 @@ CONFIGS = {
     256: Config(256, 256, keys=64, consumers=2, query_stages=1, key_stages=3, value_stages=2, query_in_registers=False),
     512: Config(512, 256, keys=32, consumers=2, query_stages=1, key_stages=2, value_stages=2, query_in_registers=False),
 }
+# 192 queries share each tile of keys, which cuts the traffic from L2 by a third. That is 4 to 10% faster on long
+# sequences and 20% slower on a grid that does not fill the card. Transformers, with heads over 96 wide, have the first
+# kind, and a UNet's inner layers have the second. Choosing by length would compile anew for a new length.
+TALL: dict[str, Any] = {
+    "keys": KEY_BLOCK,
+    "consumers": 3,
+    "key_stages": 4,
+    "value_stages": 4,
+    "query_in_registers": False,
+}
 # Splitting the last round costs a trip through memory and a launch: about this many tiles of 128 x 128 x 128.
 SPLIT_COST = 7
 MERGE_ROWS = 16
@@ -87,9 +97,8 @@ def choose_config(problem: Problem, mode: Mode = EXACT) -> Config:
     depth = min(max(triton.next_power_of_2(max(problem.head_dim, problem.value_dim)), 64), 512)
     mask_rows = not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
     config = dataclasses.replace(CONFIGS[depth], causal=problem.causal, mask_rows=mask_rows)
-    if mode != EXACT:
-        shape = {"keys": KEY_BLOCK, "consumers": 3, "key_stages": 4, "value_stages": 4, "query_in_registers": False}
-        config = dataclasses.replace(config, **shape, mask_blocks=mode.listed > 0)  # type: ignore[arg-type]
+    if mode != EXACT or (96 < problem.head_dim <= depth == 128 and not problem.mask):
+        config = dataclasses.replace(config, **TALL, mask_blocks=mode.listed > 0)
     if problem.mask and not mode.listed:  # a tile of the mask takes registers too
         config = dataclasses.replace(
             config, consumers=2, query_in_registers=config.query_in_registers and not mask_rows
@@ -171,7 +180,7 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
             pointer(torch.int32) if problem.mask else None,
         ],
         [_mask_layout(problem), _list_layout(problem, shape), shape, schedule, problem.scale, Constant(config)],
-        {"num_warps": 4, "maxnreg": {2: 168, 3: 128, 4: 96}[config.consumers]},
+        {"num_warps": 4, "maxnreg": 168 if config.consumers == 2 else 128},
     )
     merge = Program(
         passes.merge_parts,

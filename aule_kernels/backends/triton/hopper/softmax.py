@@ -64,6 +64,12 @@ def careful(scores, peak):
 
 
 @gluon.jit
+def too_coarse(peak):
+    """Infinite where a peak is so large that adding a logarithm to it would be lost in rounding."""
+    return gl.where(gl.abs(peak) < 65536.0, 0.0, -NEG_INF)
+
+
+@gluon.jit
 def lowered(sums, peak):
     """The raised peak, and the factor, that bring a row's sum for this tile down to 1."""
     tile_total = gl.convert_layout(gl.sum(sums, 1), peak.type.layout, assert_trivial=True)

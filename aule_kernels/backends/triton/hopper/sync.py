@@ -10,7 +10,6 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 # Triton uses the hardware's named barriers from 0 up, one for each partition and two more.
 VOTE_BARRIER = gl.constexpr(8)
-TURN_BARRIER = gl.constexpr(12)
 
 
 @gluon.jit
@@ -68,22 +67,6 @@ def acquire(ring, cursor):
 @gluon.jit
 def release(ring, cursor, pred=True):
     mbarrier.arrive(ring[2].index(cursor[0]), pred=pred)
-
-
-@gluon.constexpr_function
-def _turn_ptx(verb: str, consumer: int) -> str:
-    return f"bar.{verb} {TURN_BARRIER.value + consumer}, 256; mov.b32 $0, 0;"
-
-
-@gluon.jit
-def await_turn(ME: gl.constexpr):
-    """Consumers take turns at the tensor cores, so that one's softmax hides behind another's products."""
-    gl.inline_asm_elementwise(_turn_ptx("sync", ME), "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def pass_turn(ME: gl.constexpr, CONSUMERS: gl.constexpr):
-    gl.inline_asm_elementwise(_turn_ptx("arrive", (ME + 1) % CONSUMERS), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.constexpr_function

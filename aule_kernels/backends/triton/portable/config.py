@@ -57,8 +57,8 @@ class Rule(NamedTuple):
     slope_strides: Any
 
 
-# For 16-bit inputs, by padded head_dim. ROOMY was timed on an H100. TIGHT is for cards with 99 or 64 KiB of
-# shared memory, which were not timed: the largest tiles that fit and compile without heavy spills.
+# For 16-bit inputs, by padded head_dim. ROOMY is for Hopper. TIGHT is for cards with less shared memory,
+# which were not timed: the largest tiles that fit and compile without heavy spills.
 _FORWARD_ROOMY = {
     64: Tile(64, 64, 4, 3),
     128: Tile(64, 64, 4, 3),
@@ -66,9 +66,9 @@ _FORWARD_ROOMY = {
     512: Tile(64, 32, 4, 2),
 }
 _FORWARD_TIGHT = {64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2), 512: Tile(64, 32, 4, 1)}
-_QUERY_GRAD_ROOMY = {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)}
+_QUERY_GRAD_ROOMY = {64: Tile(64, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)}
 _QUERY_GRAD_TIGHT = {64: Tile(64, 64, 4, 2), 128: Tile(64, 32, 4, 2), 256: Tile(32, 16, 4, 1)}
-_KEY_GRAD_ROOMY = {64: Tile(64, 128, 8, 3), 128: Tile(64, 128, 8, 3), 256: Tile(32, 64, 8, 2)}
+_KEY_GRAD_ROOMY = {64: Tile(64, 64, 4, 3), 128: Tile(64, 128, 8, 3), 256: Tile(32, 64, 8, 2)}
 _KEY_GRAD_TIGHT = {64: Tile(32, 64, 4, 2), 128: Tile(32, 64, 4, 2), 256: Tile(16, 32, 4, 1)}
 _TABLES = {
     "forward": (_FORWARD_ROOMY, _FORWARD_TIGHT),

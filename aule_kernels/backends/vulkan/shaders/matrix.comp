@@ -183,9 +183,11 @@ void main() {
             if (index < KEYS * DEPTH_WORDS) key_tile[index / DEPTH_WORDS * KEY_STRIDE + index % DEPTH_WORDS] = word;
         }
         barrier();
-        if (own_row / KEYS == first / KEYS) {
-            EACH(r, ROW_TILES) EACH(d, DEPTH_TILES)
-                coopMatLoad(query[r][d], key_tile, (own_row - first + r * M) * KEY_STRIDE + d * TILE_WORDS, KEY_STRIDE, ROW_MAJOR);
+        EACH(r, ROW_TILES) {
+            uint row = own_row + r * M - first;
+            if (row < KEYS) {
+                EACH(d, DEPTH_TILES) coopMatLoad(query[r][d], key_tile, row * KEY_STRIDE + d * TILE_WORDS, KEY_STRIDE, ROW_MAJOR);
+            }
         }
         barrier();
     }

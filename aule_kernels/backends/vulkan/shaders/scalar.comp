@@ -12,6 +12,7 @@ layout(constant_id = 7) const uint CHUNK = 8;        // vec4s of a query or key 
 layout(constant_id = 8) const uint VALUE_KEYS = 16;  // rows of values in shared memory at once
 layout(constant_id = 9) const uint OWN_COLUMNS = 2;  // vec4s of an output row per invocation
 layout(constant_id = 10) const uint SHARED_VECTORS = 2048;
+layout(constant_id = 11) const bool PREFETCH = true;
 
 const uint INVOCATIONS = 128, DOWN = 16, ACROSS = 8, ROWS = 4 * DOWN;
 const uint OWN_KEYS = KEYS / ACROSS;
@@ -46,7 +47,7 @@ const uint QUERY_LOADS = (ROWS * CHUNK_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 const uint KEY_LOADS = (KEYS * CHUNK_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 const uint VALUE_LOADS = (VALUE_KEYS * SLICE_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 
-// The next chunk waits in registers, so that its trip from memory overlaps the arithmetic on this one.
+// With PREFETCH, the next chunk waits in registers, so that its trip from memory overlaps the arithmetic on this one.
 uvec4 next_queries[QUERY_LOADS], next_keys[KEY_LOADS], next_values[VALUE_LOADS];
 
 // Rows past the end repeat the last one. Their scores are masked, or their results dropped.
@@ -104,15 +105,16 @@ void main() {
     [[unroll]] for (uint r = 0; r < 4; r++)
         [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) sums[r][c] = vec4(0.0);
 
-    fetch_chunk(place, 0, 0);
+    if (PREFETCH) fetch_chunk(place, 0, 0);
     for (uint first_key = 0; first_key < place.keys; first_key += KEYS) {
         vec4 scores[OWN_KEYS];
         [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) scores[k] = vec4(0.0);
         [[dont_unroll]] for (uint word = 0; word < DEPTH_WORDS; word += CHUNK_WORDS) {
+            if (!PREFETCH) fetch_chunk(place, first_key, word);
             barrier();
             stage_chunk();
             barrier();
-            if (word + CHUNK_WORDS < DEPTH_WORDS) fetch_chunk(place, first_key, word + CHUNK_WORDS);
+            if (PREFETCH && word + CHUNK_WORDS < DEPTH_WORDS) fetch_chunk(place, first_key, word + CHUNK_WORDS);
             [[unroll]] for (uint d = 0; d < CHUNK; d++) {
                 mat4 query;
                 [[unroll]] for (uint r = 0; r < 4; r++) query[r] = tiles[QUERY_AT + (y + r * DOWN) * CHUNK_STRIDE + d];
@@ -123,7 +125,7 @@ void main() {
                 }
             }
         }
-        fetch_values(place, first_key, slice);
+        if (PREFETCH) fetch_values(place, first_key, slice);
 
         [[unroll]] for (uint k = 0; k < OWN_KEYS; k++)
             [[unroll]] for (uint r = 0; r < 4; r++) scores[k][r] = scaled(scores[k][r]);
@@ -150,10 +152,11 @@ void main() {
         }
 
         [[dont_unroll]] for (uint first = 0; first < KEYS; first += VALUE_KEYS) {
+            if (!PREFETCH) fetch_values(place, first_key + first, slice);
             if (first > 0) barrier();
             stage_values();
             barrier();
-            fetch_values(place, first_key + first + VALUE_KEYS, slice);
+            if (PREFETCH) fetch_values(place, first_key + first + VALUE_KEYS, slice);
             [[unroll]] for (uint k = 0; k < VALUE_KEYS; k++) {
                 vec4 weights = tiles[WEIGHT_AT + (first + k) * WEIGHT_STRIDE + y];
                 [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) {
@@ -162,7 +165,7 @@ void main() {
                 }
             }
         }
-        fetch_chunk(place, first_key + KEYS, 0);
+        if (PREFETCH) fetch_chunk(place, first_key + KEYS, 0);
     }
 
     exchange[x][y] = total;
