@@ -42,7 +42,7 @@ class Route:
         self.choice = routing.choose(problem, settings)
         backend, kernel, fallbacks = self.choice
         self.to_host = has_host and backend == "torch" and settings.backend != "torch"
-        self.own_backward = problem.needs_grad and not kernel.uses_autograd
+        self.own_backward = problem.needs_grad and (problem.empty or not kernel.uses_autograd)
         applied, declined = kernel.approximation(problem, settings)
         names = ("host", "replaced") if self.to_host else (backend, "+".join((kernel.name, *applied)))
         # No kernel runs for an empty call, so none is credited with it.

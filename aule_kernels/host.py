@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from aule_kernels.dispatch import dispatch
+from aule_kernels.errors import InputError
 from aule_kernels.ops import attend
 from aule_kernels.problem import Options, Tensors
-from aule_kernels.scope import entered
+from aule_kernels.report import Call
+from aule_kernels.scope import count, entered
 from aule_kernels.sdpa import autocast
 from aule_kernels.settings import NO_LAYER, Settings, make_layer
 
@@ -58,4 +60,12 @@ class Host:
         layer = NO_LAYER if may_quantise else _NO_INT8
         if torch.compiler.is_compiling():
             return attend(tensors, options, layer)[0]
-        return dispatch(tensors, options, layer, replaced)[0]
+        try:
+            return dispatch(tensors, options, layer, replaced)[0]
+        except InputError as error:
+            if replaced is None:
+                raise
+            call = Call("host", "replaced", "arguments that Aule does not take", (str(error),))
+        out = replaced()  # the host's own attention may be more lenient, and has its own errors if not
+        count(call)
+        return out

@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from aule_kernels.report import Report
+from aule_kernels.report import Call, Report
 from aule_kernels.settings import NO_LAYER, Layer, Settings, make_layer, resolve
 
 _EXACT = make_layer({"precision": "exact", "sparsity": 0})
@@ -46,6 +46,11 @@ def entered(**changes: Any) -> Iterator[Scope]:
         yield _scope.get()
     finally:
         _scope.reset(token)
+
+
+def count(call: Call) -> None:
+    for report in current_scope().reports:
+        report.add(call)
 
 
 def set_exact(exact: bool) -> None:

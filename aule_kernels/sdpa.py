@@ -12,7 +12,7 @@ from aule_kernels.errors import InputError
 from aule_kernels.ops import attend
 from aule_kernels.problem import Options, Tensors
 from aule_kernels.report import Call
-from aule_kernels.scope import current_scope
+from aule_kernels.scope import count
 from aule_kernels.settings import Layer
 
 _PLAIN = Options()
@@ -87,8 +87,7 @@ def sdpa(
         _opaque(query) or _opaque(key) or _opaque(value) or (attn_mask is not None and _opaque(attn_mask))
     ):
         out = stock_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        for report in current_scope().reports:
-            report.add(_OPAQUE)
+        count(_OPAQUE)
         return out
     if torch._C._is_any_autocast_enabled() or query.is_mps:
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)

@@ -138,6 +138,22 @@ def test_cancel_passes_through(backend):
     assert ran(*long, backend=backend).fallbacks == {}
 
 
+def test_a_host_gets_back_arguments_that_we_do_not_take():
+    query, key, value = QKV
+    with aule.record() as report:
+        assert aule.Host.attention(query, key, value.half(), replaced=lambda: query) is query
+    assert report.calls == {"host": 1}
+    assert "value is torch.float16" in next(iter(report.fallbacks))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_an_empty_call_has_zero_gradients(backend):
+    query = QKV[0].clone().requires_grad_()
+    with aule.configure(backend=backend):
+        aule.flash_attention(query, *QKV[1:, :, :, :0]).sum().backward()
+    assert torch.equal(query.grad, torch.zeros_like(query))
+
+
 def test_scopes_belong_to_their_thread():
     barrier = threading.Barrier(2)
 
@@ -213,9 +229,9 @@ assert torch.nn.functional.scaled_dot_product_attention is stock and not torch.c
 
 
 LAYERS = [
-    {"errors", "settings", "report", "scope", "problem", "dropout", "reference", "arrays", "cache"},
+    {"errors", "settings", "report", "scope", "problem", "dropout", "reference", "arrays"},
     {"backends"},
-    {"routing", "checks", "measure"},
+    {"routing"},
     {"dispatch"},
     {"ops"},
     {"arguments", "sdpa", "api", "host", "flash_attn"},
