@@ -1,6 +1,6 @@
-"""The torch.library op that stands for a call inside a compiled graph.
+"""The torch.library ops that stand for a call inside a compiled graph.
 
-Eager calls skip it: its overhead is as long as a small kernel.
+Eager calls skip them: their overhead is as long as a small kernel.
 """
 
 from typing import Any
@@ -20,10 +20,15 @@ _CALL = (
     "float softcap, float dropout_p, bool deterministic, bool bottom_right, bool return_lse, str layer, bool training"
 )
 _TENSORS = len(Tensors._fields)
+_PLAIN = Options()
 
 # Library, not custom_op, whose wrappers add tens of microseconds to every call.
 _library = torch.library.Library("aule", "DEF")
 _library.define(f"attention({_CALL}) -> (Tensor, Tensor)")
+# Diffusion's calls, with few arguments and no autograd wrapper: a compiled UNet is bound by the host.
+_library.define(
+    "plain_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, str layer) -> Tensor"
+)
 _library.define(
     f"attention_backward(Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad, bool mask_grad, {_CALL})"
     " -> (Tensor, Tensor, Tensor, Tensor)"
@@ -57,6 +62,17 @@ def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     (query, _, value, *_), options, _, _ = _unpack(arguments)
     lse = query.new_empty(query.shape[:3] if options.return_lse else 0, dtype=torch.float32)
     return _dense_like(query, (*query.shape[:3], value.shape[3])), lse
+
+
+def _plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, layer: Layer
+) -> Tensor:
+    options = _PLAIN if scale is None else Options(scale=scale)
+    return _laid_out_like(dispatch(Tensors(query, key, value, mask), options, layer)[0], query)
+
+
+def _plain_attention_fake(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return _dense_like(query, (*query.shape[:3], value.shape[3]))
 
 
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -93,8 +109,10 @@ def _differentiate(ctx: Any, out_grad: Tensor, lse_grad: Tensor | None) -> tuple
 
 
 _library.impl("attention", _attention, "CompositeExplicitAutograd")
+_library.impl("plain_attention", _plain_attention, "CompositeExplicitAutograd")
 _library.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("aule::attention", _attention_fake, lib=_library)
+torch.library.register_fake("aule::plain_attention", _plain_attention_fake, lib=_library)
 torch.library.register_fake("aule::attention_backward", _attention_backward_fake, lib=_library)
 torch.library.register_autograd("aule::attention", _differentiate, setup_context=_save, lib=_library)
 
@@ -104,5 +122,12 @@ def attend(tensors: Tensors, options: Options, layer: Layer = NO_LAYER) -> Resul
     if not torch.compiler.is_compiling():
         return dispatch(tensors, options, layer)
     training = needs_grad(tensors)
+    if (
+        not (training or options.causal)
+        and options[2:] == _PLAIN[2:]
+        and tensors.slopes is None
+        and tensors.query_starts is None
+    ):
+        return torch.ops.aule.plain_attention(*tensors[:4], options.scale, layer), None
     scalars = (*options[:-1], options.return_lse or training)
     return torch.ops.aule.attention(*tensors, *scalars, layer, training)  # type: ignore[no-any-return]

@@ -158,6 +158,11 @@ def test_the_op_is_registered_correctly():
     )
 
 
+def test_the_plain_op_is_registered_correctly():
+    tensors = [normal(2, 5, 2, 8).transpose(1, 2) for _ in range(3)]
+    torch.library.opcheck(torch.ops.aule.plain_attention, (*tensors, None, 0.5, ops.NO_LAYER))
+
+
 def test_install_and_uninstall():
     functional, tensors = torch.nn.functional, normal(3, 1, 2, 5, 8)
     try:

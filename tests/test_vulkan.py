@@ -27,6 +27,7 @@ both_shaders = pytest.mark.parametrize("target", [MATRIX, SCALAR], ids=str)
 
 @pytest.fixture(autouse=True)
 def fresh_device():
+    runtime.close_all()
     yield
     runtime.close_all()
 

@@ -11,7 +11,8 @@ BINDINGS = 6
 CALL_FORMAT = "<6Iif3I"  # the push constants in common.glsl
 
 _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_WIDE_ON_NVIDIA = (64, 16, 1024, True)
+# Timed on an H200. Wide heads leave no registers for prefetching, and more keys share each chunk of queries.
+_WIDE_ON_NVIDIA = (128, 8, 512, False)
 
 
 class Variant(NamedTuple):
