@@ -22,19 +22,19 @@ NO_LAYER: Layer = "{}"
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 
 
-def _text(value: object) -> str:
+def unquoted(value: object) -> str:
     return str(value).strip().strip("\"'\u2018\u2019\u201c\u201d").strip()
 
 
 def _flag(value: object) -> bool:
-    if (flag := _FLAGS.get(_text(value).lower())) is None:
+    if (flag := _FLAGS.get(unquoted(value).lower())) is None:
         raise ValueError("true or false (also 1 or 0, on or off, yes or no)")
     return flag
 
 
 def _one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
-        if (choice := _text(value).lower()) not in choices:
+        if (choice := unquoted(value).lower()) not in choices:
             raise ValueError("one of " + ", ".join(choices))
         return choice
 
@@ -42,18 +42,18 @@ def _one_of(*choices: str) -> Callable[[object], str]:
 
 
 def _count(value: object) -> int:
-    if not _text(value).isdecimal():
+    if not unquoted(value).isdecimal():
         raise ValueError("a whole number, 0 or more")
-    return int(_text(value))
+    return int(unquoted(value))
 
 
 def _device(value: object) -> str:
-    return "" if value is None else _text(value)
+    return "" if value is None else unquoted(value)
 
 
 def _share(value: object) -> float:
     """0.8, "0,8" and "80%" are the same."""
-    text = _text(value).replace(",", ".")
+    text = unquoted(value).replace(",", ".")
     share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     if not 0 <= share <= 1:
         raise ValueError
@@ -68,7 +68,7 @@ def _sparsity(value: object) -> float:
 
 
 def _span(value: object) -> tuple[float, float]:
-    parts = value if isinstance(value, (tuple, list)) else re.split(r"\s*[,-]\s*|\s+", _text(value).strip("()[] "))
+    parts = value if isinstance(value, (tuple, list)) else re.split(r"\s*[,-]\s*|\s+", unquoted(value).strip("()[] "))
     with contextlib.suppress(ValueError):
         start, end = map(_share, parts)
         if start <= end:
@@ -137,7 +137,7 @@ def environment() -> dict[str, Any]:
     return {
         name: _parse(name, os.environ[label], label)
         for name, label in labels.items()
-        if _text(os.environ.get(label, ""))
+        if unquoted(os.environ.get(label, ""))
     }
 
 

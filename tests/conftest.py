@@ -25,7 +25,7 @@ if not torch.cuda.is_available():
 for name in [name for name in os.environ if name.startswith("AULE_") and not name.startswith("AULE_TEST_")]:
     del os.environ[name]
 
-from aule_kernels import dispatch, errors, routing, settings
+from aule_kernels import cache, dispatch, errors, routing, settings
 
 
 def pytest_addoption(parser):
@@ -42,9 +42,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state(capfd):
+def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     torch.manual_seed(0)
+    monkeypatch.setenv("AULE_CACHE_DIR", str(tmp_path_factory.getbasetemp() / f"cache-{id(request.node)}"))
     yield
+    cache._known.clear()
     dispatch.forget_routes()
     routing._failures.clear()
     errors._said.clear()

@@ -229,7 +229,7 @@ assert torch.nn.functional.scaled_dot_product_attention is stock and not torch.c
 
 
 LAYERS = [
-    {"errors", "settings", "report", "scope", "problem", "dropout", "reference", "arrays"},
+    {"errors", "settings", "report", "scope", "problem", "dropout", "reference", "arrays", "cache"},
     {"backends"},
     {"routing"},
     {"dispatch"},
