@@ -20,6 +20,7 @@ from aule_kernels.backends.triton.portable.tiles import (
     edge_count,
     edge_tile,
     find_block,
+    find_longest_block,
     find_sequence,
     load_tile,
     matrix,
@@ -32,32 +33,37 @@ from aule_kernels.backends.triton.portable.tiles import (
 
 @triton.jit
 def _differentiate(products, weight_grads, rows, keys, stats, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
-    """A tile's weights, the weights that dropout left, and the gradient of the products over the scale."""
+    """A tile's weights, those that dropout left, the scores' gradient, and the products' over the scale."""
     reference, offset = stats
     weights = exp(to_scores(products, rule.scale, rows, keys, extras, place, rule, EDGE, C) - reference, C)
     dropped = weights
     if extras[2] is not None:
         keep = keep_factors(rows, keys, place, rule)
         dropped, weight_grads = weights * keep, weight_grads * keep
-    grads = weights * (weight_grads - offset)
+    score_grads = weights * (weight_grads - offset)
+    grads = score_grads
     if C.softcap:
         capped = tanh(products * (rule.scale / rule.softcap))
-        grads *= 1 - capped * capped
-    return weights, dropped, grads
+        grads = score_grads * (1 - capped * capped)
+    return weights, dropped, score_grads, grads
 
 
 @triton.jit
 def _query_step(state, block, operands, row, first_key, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
-    query_grad, total = state
+    query_grad, total, residue = state
     query, out_grad, stats = block
     key = load_tile(operands[0], first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
     value = load_tile(operands[1], first_key, 0, C.keys, C.width, C.value_dim, EDGE, C)
     products, weight_grads = product(query, key.T, None, C), product(out_grad, value.T, None, C)
     rows, keys = row + tl.arange(0, C.rows)[:, None], first_key + tl.arange(0, C.keys)[None, :]
-    weights, _, grads = _differentiate(products, weight_grads, rows, keys, stats, extras, place, rule, EDGE, C)
+    weights, _, score_grads, grads = _differentiate(
+        products, weight_grads, rows, keys, stats, extras, place, rule, EDGE, C
+    )
     if C.additive:
         total += tl.sum(weights, 1)
-    return product(narrow(grads, key.dtype, C), key, query_grad, C), total
+    if C.refine_offsets:
+        residue += tl.sum(score_grads, 1)
+    return product(narrow(grads, key.dtype, C), key, query_grad, C), total, residue
 
 
 @triton.jit
@@ -83,12 +89,14 @@ def query_gradient(
     flat_head = tl.cast(batch * shape.heads + head, tl.int64)
     lse = tl.load(Lse + flat_head * shape.queries + first_query + rows, inside, other=NEG_INF)
     reference = tl.where(lse == NEG_INF, -NEG_INF, lse if C.natural_units else lse * LOG2_E)
-    offset = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1)
+    offset, lse_grad = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1), 0.0
     if LseGrad is not None:
-        offset -= tl.load(LseGrad + flat_head * shape.queries + first_query + rows, inside, other=0.0)
+        lse_grad = tl.load(LseGrad + flat_head * shape.queries + first_query + rows, inside, other=0.0)
+        offset -= lse_grad
     stats = Stats + flat_head * 3 * shape.queries + first_query + rows
     tl.store(stats, reference, inside)
-    tl.store(stats + shape.queries, offset, inside)
+    if not C.refine_offsets:
+        tl.store(stats + shape.queries, offset, inside)
 
     operands = (
         matrix(K, layouts[1], batch, head // shape.group, first_key, keys),
@@ -98,18 +106,20 @@ def query_gradient(
     place = find_place(extras, rule, entry, head, shape.heads, queries, keys, C)
     tiles = split_tiles(row + place[2], C.rows, keys, rule.left, rule.right, C.has_left, C.has_right, C.keys)
     block = (query, out_grad, (reference[:, None], offset[:, None]))
-    state = (tl.zeros([C.rows, C.depth], tl.float32), tl.zeros([C.rows], tl.float32))
+    state = (tl.zeros([C.rows, C.depth], tl.float32), tl.zeros([C.rows], tl.float32), tl.zeros([C.rows], tl.float32))
     for tile in range(tiles[1], tiles[2]):
         state = _query_step(state, block, operands, row, tile * C.keys, extras, place, rule, False, C)
     for edge in tl.range(edge_count(tiles), num_stages=1):
         state = _query_step(state, block, operands, row, edge_tile(tiles, edge) * C.keys, extras, place, rule, True, C)
-    query_grad, total = state
+    query_grad, total, residue = state
 
     if C.additive:
         # Beside a mask such as finfo.min, the LSE has no bits left for the log of the sum. Renormalise.
         correction = tl.where(total == 0, 0.0, 1 / total)
         tl.store(stats + 2 * shape.queries, correction, inside)
-        query_grad *= correction[:, None]
+        query_grad, residue = query_grad * correction[:, None], residue * correction
+    if C.refine_offsets:  # a row of the scores' gradient sums to the LSE's, and any more is the offset's error
+        tl.store(stats + shape.queries, offset + (residue - lse_grad), inside)
     store_tile(matrix(QueryGrad, layouts[4], *here), query_grad * rule.scale, row, 0, C.head_dim, C)
 
 
@@ -130,7 +140,9 @@ def _key_step(state, block, operands, row, extras, place, rule, EDGE: tl.constex
     inside = rows < place[0]
     stats = (_row_stats(Stats + rows, inside, -NEG_INF, EDGE), _row_stats(Stats + plane + rows, inside, 0.0, EDGE))
     products, weight_grads = product(key, query.T, None, C), product(value, out_grad.T, None, C)
-    _, weights, grads = _differentiate(products, weight_grads, rows[None, :], keys, stats, extras, place, rule, EDGE, C)
+    _, weights, _, grads = _differentiate(
+        products, weight_grads, rows[None, :], keys, stats, extras, place, rule, EDGE, C
+    )
     if C.additive:
         correction = _row_stats(Stats + 2 * plane + rows, inside, 0.0, EDGE)
         weights, grads = weights * correction, grads * correction
@@ -143,7 +155,11 @@ def key_gradient(
     Q, K, V, Mask, Slopes, QueryStarts, KeyStarts, Seed, OutGrad, Stats, KeyGrad, ValueGrad,
     layouts, shape, rule, C: tl.constexpr,
 ):  # fmt: skip
-    entry, kv_head, index = find_block(KeyStarts, shape.keys, shape.heads // shape.group, shape.sequences, C.keys)
+    kv_heads = shape.heads // shape.group
+    if KeyStarts is None and C.has_right and not C.has_left:
+        entry, kv_head, index = find_longest_block(shape.keys, kv_heads, C.keys)
+    else:
+        entry, kv_head, index = find_block(KeyStarts, shape.keys, kv_heads, shape.sequences, C.keys)
     batch, first_query, queries, first_key, keys = find_sequence(QueryStarts, KeyStarts, entry, shape)
     column = index * C.keys
     if column >= keys:

@@ -31,6 +31,9 @@ class Config:
     # Scores go to base 2 with the scale, unless a bias is added: finfo.min times log2(e) would overflow.
     natural_units: bool
     wide_offsets: bool  # offsets within a tile need 64 bits
+    # The softmax's gradient has an offset, out . out_grad, whose error adds up in the key gradient. It shows
+    # under dropout, where a row that one key fills no longer rounds to exactly that key's value.
+    refine_offsets: bool
     # The interpreter cannot multiply bfloat16, or round to it.
     emulate_bfloat16: bool
 

@@ -58,6 +58,7 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, layouts: list[
         additive=additive,
         natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
         wide_offsets=any(strides[2] * MAX_TILE_SIDE + strides[3] * widest >= 2**31 for strides in layouts),
+        refine_offsets=problem.needs_grad and problem.dropout_p > 0 and problem.dtype != torch.float32,
         emulate_bfloat16=card.is_interpreter and problem.dtype == torch.bfloat16,
     )
 

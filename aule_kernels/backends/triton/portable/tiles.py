@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+BAND_HEADS = tl.constexpr(8)
+
 
 @triton.jit
 def _span(Starts, entry, total):
@@ -29,6 +31,20 @@ def find_block(Starts, length, heads, sequences, SIZE: tl.constexpr):
             before = tl.load(Starts + middle) // SIZE + middle <= slot
             low, high = tl.where(before, middle, low), tl.where(before, high, middle)
         return low, index // blocks, tl.maximum(slot - low - _span(Starts, low, length)[0] // SIZE, 0)
+
+
+@triton.jit
+def find_longest_block(length, heads, SIZE: tl.constexpr):
+    """`find_block`, for few blocks whose work falls from each to the next, as the keys' do under causality.
+
+    Head by head, the last head's longest block would start late, and run on alone. So a band of heads takes
+    its blocks in step. A band is narrow enough that its heads stay in the cache.
+    """
+    blocks = tl.cdiv(length, SIZE)
+    first = tl.program_id(0) // (BAND_HEADS * blocks) * BAND_HEADS
+    width, index = tl.minimum(tl.num_programs(0) // blocks - first, BAND_HEADS), tl.program_id(0) - first * blocks
+    head = first + index % width
+    return head // heads, head % heads, index // width
 
 
 @triton.jit
