@@ -1,6 +1,5 @@
 """The node that shows what ran."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,7 +57,8 @@ class AuleAttentionReport:
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> float:
-        return math.nan  # equal to nothing, so the cache never shows an old report as this run's
+        # A new NaN equals nothing, so the cache never shows an old report. math.nan would match by identity.
+        return float("nan")
 
     def report(self, latent: Any, graph: Any, node_id: str) -> dict[str, Any]:
         text = _text(graph, node_id)
