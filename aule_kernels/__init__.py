@@ -19,8 +19,9 @@ from aule_kernels.integrations.torch import install, uninstall
 from aule_kernels.integrations.transformers import register_transformers
 from aule_kernels.scope import configure, record
 from aule_kernels.settings import Settings
+from aule_kernels.system import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "AuleError",

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aule_kernels import routing
+from aule_kernels import routing, trials
 from aule_kernels.arguments import make_options, make_tensors
 from aule_kernels.arrays import as_array
 from aule_kernels.ops import attend
@@ -88,7 +88,7 @@ def explain(
     options = make_options(causal, scale, window_size, softcap, dropout_p, deterministic, return_lse)
     # Without the dropout seed, whose draw would advance torch's generator.
     tensors = make_tensors(query, key, value, mask, alibi_slopes, Options())
-    return routing.explain(describe(tensors, options, needs_grad(tensors)), current_scope().settings())
+    return trials.explain(describe(tensors, options, needs_grad(tensors)), current_scope().settings())
 
 
 def get_backend_info() -> dict[str, dict[str, Any]]:

@@ -3,20 +3,22 @@
 import logging
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aule_kernels import routing
+from aule_kernels import finite, routing, trials
 from aule_kernels.backends.base import Backward, Forward, Gradients, Result, Upstream, new_lse, new_output
 from aule_kernels.backends.torch import TILES
-from aule_kernels.errors import DeviceError, InputError, UnsupportedError, say_once, summarise
+from aule_kernels.errors import say_once
 from aule_kernels.problem import Options, Problem, Tensors, describe, needs_grad
 from aule_kernels.report import Call
+from aule_kernels.routing import HOST, Choice
 from aule_kernels.scope import Cancelled, Scope, current_scope
 from aule_kernels.settings import NO_LAYER, Layer, Settings
+from aule_kernels.trials import Replaced
 
 MAX_ROUTES = 1024
 
@@ -24,33 +26,27 @@ _routes: dict[Hashable, "Route"] = {}
 _routes_lock = threading.Lock()
 
 
-def _not_a_failure(error: Exception) -> bool:
-    """Hosts act on running out of memory, and no other kernel can mend a wrong argument."""
-    if isinstance(error, (InputError, MemoryError, torch.cuda.OutOfMemoryError)):
-        return True
-    return isinstance(error, RuntimeError) and any(
-        phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
-    )
+def _capturing(problem: Problem) -> bool:
+    return problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class Route:
     """The decision for one exact kind of call. It holds no tensors."""
 
-    def __init__(self, problem: Problem, settings: Settings, has_host: bool) -> None:
-        self.problem = problem
-        self.settings = settings
-        self.choice = routing.choose(problem, settings)
-        backend, kernel, fallbacks = self.choice
-        self.to_host = has_host and backend == "torch" and settings.backend != "torch"
-        self.own_backward = problem.needs_grad and (problem.empty or not kernel.uses_autograd)
+    def __init__(self, problem: Problem, settings: Settings, choice: Choice) -> None:
+        self.problem, self.settings, self.choice = problem, settings, choice
+        backend, kernel, fallbacks, host = choice
+        self.to_host = backend == HOST
+        self.capturable = kernel.capturable
+        self.own_backward = problem.needs_grad and not self.to_host and (problem.empty or not kernel.uses_autograd)
         applied, declined = kernel.approximation(problem, settings)
-        names = ("host", "replaced") if self.to_host else (backend, "+".join((kernel.name, *applied)))
+        name = host or "+".join((kernel.name, *applied))
         # No kernel runs for an empty call, so none is credited with it.
-        self.call = None if problem.empty else Call(*names, str(problem), fallbacks + declined)
+        self.call = None if problem.empty else Call(backend, name, str(problem), fallbacks + declined)
         self._forward: Forward | None = self._nothing if problem.empty else None
         self._backward: Backward | None = None
         for reason in fallbacks:
-            say_once(logging.INFO, f"{reason}; using {names[0]} instead")
+            say_once(logging.INFO, f"{reason}; using another back end")
         for reason in declined:
             say_once(logging.INFO, reason)
 
@@ -59,7 +55,8 @@ class Route:
 
     def forward(self, tensors: Tensors) -> Result:
         if self._forward is None:
-            self._forward = self.choice.kernel.prepare(self.problem, self.settings)
+            planned = self.choice.kernel.prepare(self.problem, self.settings)
+            self._forward = torch.no_grad()(planned) if self.own_backward else planned
         return self._forward(tensors)
 
     def backward(self, tensors: Tensors, upstream: Upstream) -> Gradients:
@@ -77,24 +74,17 @@ class Route:
         return self._backward(tensors, upstream)
 
     def fail(self, error: Exception) -> None:
-        """Switch this kernel off for this kind of call, or raise if nothing else may run."""
-        backend, kernel, _ = self.choice
-        if _not_a_failure(error) or kernel is TILES:
-            raise error
-        reason = f"the {kernel.name} kernel failed ({summarise(error)})"
-        if not self.settings.fallback:
-            raise UnsupportedError(f"{backend}: {reason}, and fallback=False.") from error
-        say_once(logging.WARNING, f"{backend}: {reason}. It is off for this kind of call, and the next kernel runs.")
-        routing.switch_off(
-            self.choice, self.problem, self.settings, reason, every_kernel=isinstance(error, DeviceError)
-        )
+        routing.fail(self.choice, self.problem, self.settings, error)
         forget_routes()
 
 
 class _Differentiable(torch.autograd.Function):
+    """Joins a finished result to the graph. Saving runs the caller's hooks, whose errors are no kernel's:
+    checkpointing ends its recomputation by raising from one."""
+
     @staticmethod
-    def forward(ctx: Any, route: Route, *tensors: Any) -> Result:
-        out, lse = route.forward(Tensors(*tensors))
+    def forward(ctx: Any, route: Route, result: Result, *tensors: Any) -> Result:
+        out, lse = result
         ctx.route = route
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(out, lse, *tensors)
@@ -105,7 +95,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         upstream = Upstream(out, lse, torch.zeros_like(out) if out_grad is None else out_grad, lse_grad)
-        return None, *ctx.route.backward(Tensors(*tensors), upstream), None, None, None, None
+        return None, None, *ctx.route.backward(Tensors(*tensors), upstream), None, None, None, None
 
 
 def forget_routes() -> None:
@@ -119,51 +109,72 @@ def _layout(tensor: Tensor | None) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15, tensor.requires_grad
 
 
-def find_route(tensors: Tensors, options: Options, training: bool, layer: Layer, scope: Scope, has_host: bool) -> Route:
+def find_route(
+    tensors: Tensors, options: Options, training: bool, layer: Layer, scope: Scope, replaced: Replaced | None = None
+) -> Route:
     """Arguments are checked on a miss only: the key holds everything that the checks read."""
     q, k, v, mask, slopes, query_starts, _, _ = tensors
     key = (
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
         q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15,
         mask is slopes is query_starts is None or tuple(map(_layout, tensors[3:7])),
-        options, training, layer, scope.hosted, scope.configured, scope.exact, has_host,
+        options, training, layer, scope.hosted, scope.configured, scope.exact, scope.traced, replaced and replaced.name,
     )  # fmt: skip
-    if (route := _routes.get(key)) is None:
-        route = Route(describe(tensors, options, training), scope.settings(layer), has_host)
-        with _routes_lock:
-            if len(_routes) >= MAX_ROUTES:
-                del _routes[next(iter(_routes))]
-            _routes[key] = route
+    if (route := _routes.get(key)) is not None and (route.capturable or not _capturing(route.problem)):
+        return route
+    problem, settings = describe(tensors, options, training), scope.settings(layer)
+    if _capturing(problem):  # not kept: the next eager call runs the trials
+        return Route(problem, settings, trials.decide_in_capture(problem, settings, replaced))
+    route = Route(problem, settings, trials.decide(problem, settings, tensors, replaced, may_time=not scope.traced))
+    with _routes_lock:
+        if len(_routes) >= MAX_ROUTES:
+            del _routes[next(iter(_routes))]
+        _routes[key] = route
     return route
+
+
+def _recomputed(route: Route, tensors: Tensors) -> tuple[Route, Result]:
+    """`torch/tiles` works in fp32 with the plain softmax, and takes any call."""
+    reason = f"{route.choice.backend}: its result was not finite"
+    safe = Route(route.problem, route.settings, Choice("torch", TILES, (reason,)))
+    result = safe.forward(tensors)
+    finding = f"{route.choice.label} gave NaN or infinity ({route.problem}). {finite.diagnose(tensors, result[0])}"
+    say_once(logging.WARNING, finding)
+    safe.call = safe.call and safe.call._replace(non_finite=finding)
+    return safe, result
 
 
 def dispatch(
     tensors: Tensors,
     options: Options,
     layer: Layer = NO_LAYER,
-    replaced: Callable[[], Tensor] | None = None,
+    replaced: Replaced | None = None,
     *,
     for_backward: bool = False,
 ) -> Result:
     """Run one call. `for_backward` picks a kernel that trains, and leaves autograd to the caller."""
     scope = current_scope()
     training = for_backward or needs_grad(tensors)
-    while True:
-        route = find_route(tensors, options, training, layer, scope, replaced is not None)
-        if route.to_host and replaced is not None:
-            result: Result = replaced(), None
-            break
-        try:
-            if route.own_backward and not for_backward:
-                result = _Differentiable.apply(route, *tensors)
-            else:
-                result = route.forward(tensors)
-            break
-        except Cancelled as cancelled:
-            raise cancelled.error from None
-        except Exception as error:
-            route.fail(error)
+    try:
+        while True:
+            route = find_route(tensors, options, training, layer, scope, replaced)
+            try:
+                if route.to_host and replaced is not None:
+                    result: Result = replaced.attend(*tensors[:4]), None
+                else:
+                    result = route.forward(tensors)
+                break
+            except Exception as error:
+                if training and not route.own_backward:  # torch's own autograd, and the caller's hooks
+                    raise
+                route.fail(error)
+        if route.settings.check_finite and not _capturing(route.problem) and not finite.is_finite(result[0]):
+            route, result = _recomputed(route, tensors)
+    except Cancelled as cancelled:
+        raise cancelled.error from None
     if route.call is not None:
         for report in scope.reports:
             report.add(route.call)
+    if route.own_backward and not for_backward:
+        result = _Differentiable.apply(route, result, *tensors)
     return result

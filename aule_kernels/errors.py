@@ -3,6 +3,8 @@
 import logging
 import threading
 
+import torch
+
 log = logging.getLogger("aule_kernels")
 
 _said: set[str] = set()
@@ -23,6 +25,20 @@ class UnsupportedError(AuleError, RuntimeError):
 
 class DeviceError(RuntimeError):
     """A failure of a back end's device, which its other kernels would meet too."""
+
+    lost = False
+
+
+class FailedCheck(RuntimeError):
+    """A kernel's first-use check went wrong."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and any(
+        phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
+    )
 
 
 def say_once(level: int, message: str) -> None:

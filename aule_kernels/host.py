@@ -3,17 +3,17 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import Tensor
 
 from aule_kernels.dispatch import dispatch
 from aule_kernels.errors import InputError
-from aule_kernels.ops import attend
+from aule_kernels.ops import attend, in_graph
 from aule_kernels.problem import Options, Tensors
 from aule_kernels.report import Call
 from aule_kernels.scope import count, entered
 from aule_kernels.sdpa import autocast
 from aule_kernels.settings import NO_LAYER, Settings, make_layer
+from aule_kernels.trials import HostAttention, Replaced
 
 _NO_INT8 = make_layer({"precision": "exact"})
 
@@ -48,24 +48,25 @@ class Host:
         mask: Tensor | None = None,
         scale: float | None = None,
         may_quantise: bool = True,
-        replaced: Callable[[], Tensor] | None = None,
+        replaced: HostAttention | None = None,
+        replaced_name: str = "replaced",
     ) -> Tensor:
         """Attention over (batch, heads, length, head_dim), never causal.
 
-        `replaced` computes this same call with the host's own attention. It takes the calls that Aule's
-        kernels do not, reported as "host". A compiled graph cannot call back, so there they go to "torch".
+        `replaced(query, key, value, mask)` is the host's own attention, in this layout and with this scale. It takes
+        the calls that Aule's kernels do not, or are slower at, reported as "host". To be timed it is given a slice
+        of a call, and its time is remembered under `replaced_name`. A compiled graph cannot call back, so there
+        those calls go to "torch".
         """
         tensors = Tensors(*autocast(query, key, value, mask))
         options = Options(scale=None if scale is None else float(scale))
         layer = NO_LAYER if may_quantise else _NO_INT8
-        if torch.compiler.is_compiling():
+        if replaced is None or in_graph():
             return attend(tensors, options, layer)[0]
         try:
-            return dispatch(tensors, options, layer, replaced)[0]
+            return dispatch(tensors, options, layer, Replaced(replaced_name, replaced))[0]
         except InputError as error:
-            if replaced is None:
-                raise
-            call = Call("host", "replaced", "arguments that Aule does not take", (str(error),))
-        out = replaced()  # the host's own attention may be more lenient, and has its own errors if not
+            call = Call("host", replaced_name, "arguments that Aule does not take", (str(error),))
+        out = replaced(query, key, value, mask)  # which may be more lenient, and has its own errors if not
         count(call)
         return out

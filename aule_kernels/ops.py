@@ -1,4 +1,4 @@
-"""The torch.library ops that stand for a call inside a compiled graph.
+"""The torch.library ops that stand for a call inside a compiled or traced graph.
 
 Eager calls skip them: their overhead is as long as a small kernel.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 from aule_kernels.backends.base import Result, Upstream
 from aule_kernels.dispatch import dispatch, find_route
 from aule_kernels.problem import Options, Tensors, needs_grad, strides_like
-from aule_kernels.scope import current_scope
+from aule_kernels.scope import current_scope, entered
 from aule_kernels.settings import NO_LAYER, Layer
 
 _CALL = (
@@ -80,7 +80,7 @@ def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, options, layer, _ = _unpack(arguments[5:])
     if tensors.mask is not None:
         tensors = tensors._replace(mask=tensors.mask.detach().requires_grad_(wants_mask_grad))
-    route = find_route(tensors, options, True, layer, current_scope(), has_host=False)
+    route = find_route(tensors, options, True, layer, current_scope())
     with torch.no_grad():
         *gradients, mask_grad = route.backward(tensors, upstream)
     if mask_grad is None:
@@ -117,10 +117,12 @@ torch.library.register_fake("aule::attention_backward", _attention_backward_fake
 torch.library.register_autograd("aule::attention", _differentiate, setup_context=_save, lib=_library)
 
 
-def attend(tensors: Tensors, options: Options, layer: Layer = NO_LAYER) -> Result:
-    """One call, eager or compiled."""
-    if not torch.compiler.is_compiling():
-        return dispatch(tensors, options, layer)
+def in_graph() -> bool:
+    """Whether a compiler or a tracer is watching. Either would take a kernel's result for a constant."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _through_op(tensors: Tensors, options: Options, layer: Layer) -> Result:
     training = needs_grad(tensors)
     if (
         not (training or options.causal)
@@ -131,3 +133,12 @@ def attend(tensors: Tensors, options: Options, layer: Layer = NO_LAYER) -> Resul
         return torch.ops.aule.plain_attention(*tensors[:4], options.scale, layer), None
     scalars = (*options[:-1], options.return_lse or training)
     return torch.ops.aule.attention(*tensors, *scalars, layer, training)  # type: ignore[no-any-return]
+
+
+def attend(tensors: Tensors, options: Options, layer: Layer = NO_LAYER) -> Result:
+    if not in_graph():
+        return dispatch(tensors, options, layer)
+    if torch.compiler.is_compiling():
+        return _through_op(tensors, options, layer)
+    with entered(traced=True):
+        return _through_op(tensors, options, layer)

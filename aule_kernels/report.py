@@ -13,6 +13,7 @@ class Call(NamedTuple):
     kernel: str
     shape: str
     fallbacks: tuple[str, ...] = ()
+    non_finite: str = ""  # what check_finite found
 
 
 class Report:
@@ -20,11 +21,14 @@ class Report:
 
     def __init__(self) -> None:
         self._counts: Counter[Call] = Counter()
+        self._first_number: dict[str, int] = {}
         self._lock = threading.Lock()
 
     def add(self, call: Call) -> None:
         with self._lock:
             self._counts[call] += 1
+            if call.non_finite:
+                self._first_number.setdefault(call.non_finite, self._counts.total())
 
     def _tally(self, labels: Callable[[Call], Iterable[str]]) -> dict[str, int]:
         totals: Counter[str] = Counter()
@@ -53,12 +57,22 @@ class Report:
         """Calls by the reason that a preferred back end or kernel did not take them."""
         return self._tally(lambda call: call.fallbacks)
 
+    @property
+    def non_finite(self) -> dict[str, int]:
+        """Calls by what `check_finite` found, earliest first: a NaN spreads to every later call."""
+        counts = self._tally(lambda call: [call.non_finite])
+        numbers = self._first_number.copy()
+        return {f"call {number}: {finding}": counts.get(finding, 1) for finding, number in numbers.items()}
+
     def __str__(self) -> str:
         if not (calls := self.calls):
             return "No attention calls."
         shares = ", ".join(f"{backend} {count}" for backend, count in calls.items())
         total = sum(calls.values())
         lines = [f"{total} attention call{'s' * (total != 1)}: {shares}"]
+        if findings := self.non_finite:
+            lines += ["WARNING: non-finite results, each from its first call on:"]
+            lines += [*(f"{count:6} x {finding}" for finding, count in findings.items()), "Shapes:"]
         lines += [f"{count:6} x {shape}" for shape, count in self.shapes.items()]
         if fallbacks := self.fallbacks:
             lines += ["Fallbacks:", *(f"{count:6} x {reason}" for reason, count in fallbacks.items())]

@@ -1,15 +1,24 @@
-"""Problem + settings -> the kernel that runs, and the reasons that the others do not."""
+"""Problem + settings -> the kernels that may run, and the reasons that the others do not."""
 
 import dataclasses
-from collections.abc import Hashable
+import logging
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from aule_kernels.backends.base import Backend, Kernel
 from aule_kernels.backends.cpu import CpuBackend
-from aule_kernels.backends.torch import TorchBackend
+from aule_kernels.backends.torch import TILES, TorchBackend
 from aule_kernels.backends.triton import TritonBackend
 from aule_kernels.backends.vulkan import VulkanBackend
-from aule_kernels.errors import UnsupportedError
+from aule_kernels.errors import (
+    DeviceError,
+    FailedCheck,
+    InputError,
+    UnsupportedError,
+    is_out_of_memory,
+    say_once,
+    summarise,
+)
 from aule_kernels.problem import Problem
 from aule_kernels.settings import Settings
 
@@ -17,6 +26,9 @@ from aule_kernels.settings import Settings
 BACKENDS: dict[str, Backend] = {
     backend.name: backend for backend in (TritonBackend(), VulkanBackend(), CpuBackend(), TorchBackend())
 }
+HOST = "host"
+
+Vet = Callable[[str, Kernel], str | None]  # a further objection to a back end's kernel
 
 _failures: dict[Hashable, str] = {}
 
@@ -25,23 +37,33 @@ class Choice(NamedTuple):
     backend: str
     kernel: Kernel
     fallbacks: tuple[str, ...]
+    host: str = ""  # the name of the host's attention, which runs in the kernel's place
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend}/{self.host or self.kernel.name}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """Which back end and kernel would run a call, and every reason that each of the others would not."""
+    """Which back end and kernel would run a call, and every reason that each of the others would not.
+
+    `rivals` are the back ends that the first such call will be timed on as well. The fastest then runs.
+    """
 
     backend: str | None
     kernel: str | None
     reasons: dict[str, list[str]]
+    rivals: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        verdict = f"{self.backend}/{self.kernel} would run." if self.backend else "The call would be refused."
+        proviso = f", unless the first call finds {' or '.join(self.rivals)} faster" * bool(self.rivals)
+        verdict = f"{self.backend}/{self.kernel} would run{proviso}." if self.backend else "The call would be refused."
         return "\n".join([verdict, *(f"  {name}: {'; '.join(why)}" for name, why in self.reasons.items())])
 
 
 def _kind(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> Hashable:
-    """Calls of one kind run the same compiled code, so one failure speaks for all of them."""
+    """Calls of one kind run much the same code, so one failure speaks for all of them."""
     mask = problem.mask and problem.mask.dtype
     features = (
         mask,
@@ -54,10 +76,19 @@ def _kind(backend: str, kernel: Kernel, problem: Problem, settings: Settings) ->
     return backend, kernel.name, where, problem.dtype, problem.head_dim, problem.value_dim, features
 
 
-def switch_off(choice: Choice, problem: Problem, settings: Settings, reason: str, every_kernel: bool) -> None:
-    others = BACKENDS[choice.backend].kernels(problem, settings) if every_kernel else ()
+def fail(choice: Choice, problem: Problem, settings: Settings, error: Exception) -> None:
+    """Switch the kernel off for this kind of call, or raise if nothing else may run."""
+    # Hosts act on running out of memory, and no other kernel can mend a wrong argument.
+    if is_out_of_memory(error) or isinstance(error, InputError) or choice.backend == HOST or choice.kernel is TILES:
+        raise error
+    backend = choice.backend
+    reason = f"the {choice.kernel.name} kernel failed ({error if isinstance(error, FailedCheck) else summarise(error)})"
+    if not settings.fallback:
+        raise UnsupportedError(f"{backend}: {reason}, and fallback=False.") from error
+    say_once(logging.WARNING, f"{backend}: {reason}. It is off for this kind of call, and the next kernel runs.")
+    others = BACKENDS[backend].kernels(problem, settings) if isinstance(error, DeviceError) else ()
     for kernel in (choice.kernel, *others):
-        _failures[_kind(choice.backend, kernel, problem, settings)] = reason
+        _failures[_kind(backend, kernel, problem, settings)] = reason
 
 
 def switched_off(backend: str, settings: Settings) -> str | None:
@@ -72,7 +103,7 @@ class _Offer(NamedTuple):
     failures: list[str]
 
 
-def _offer(backend: Backend, problem: Problem, settings: Settings) -> _Offer:
+def _offer(backend: Backend, problem: Problem, settings: Settings, vet: Vet | None) -> _Offer:
     if reason := switched_off(backend.name, settings):
         return _Offer(None, [reason], [])
     refusals = backend.refusals(problem, settings)
@@ -83,45 +114,60 @@ def _offer(backend: Backend, problem: Problem, settings: Settings) -> _Offer:
         elif own := kernel.refusals(problem, settings):
             # The last kernel is the most general, so its reasons are the ones that matter.
             refusals = own
+        elif vet and (objection := vet(backend.name, kernel)):
+            refusals, failures = [], [*failures, objection]
         else:
             return _Offer(kernel, [], failures)
     return _Offer(None, refusals, failures)
 
 
-def _candidates(settings: Settings) -> list[Backend]:
-    return sorted(BACKENDS.values(), key=lambda backend: backend.name != settings.backend)
+def _in_order(problem: Problem, settings: Settings) -> list[Backend]:
+    """On another device's tensors Vulkan pays for copies, so there it runs only if it wins a race."""
+    last = "vulkan" if problem.device.type != "cpu" else None
+    return sorted(BACKENDS.values(), key=lambda backend: (backend.name != settings.backend, backend.name == last))
 
 
 def _passed_over(backend: Backend, problem: Problem, settings: Settings) -> str | None:
     if backend.name == settings.backend:
         return None
-    return switched_off(backend.name, settings) or backend.passed_over(problem, settings)
+    if reason := switched_off(backend.name, settings):
+        return reason
+    has_triton = problem.device.type == "cuda" and settings.triton
+    if backend.name == "vulkan" and has_triton and not BACKENDS["triton"].refusals(problem, settings):
+        return "Triton runs on this GPU without copies"
+    return backend.passed_over(problem, settings)
 
 
-def choose(problem: Problem, settings: Settings) -> Choice:
+def candidates(problem: Problem, settings: Settings, vet: Vet | None = None) -> list[Choice]:
+    """The named back end alone, if it takes the call. Otherwise all that `auto` would time, the likeliest first."""
+    choices: list[Choice] = []
     fallbacks: list[str] = []
-    for backend in _candidates(settings):
+    for backend in _in_order(problem, settings):
         if _passed_over(backend, problem, settings):
             continue
-        kernel, refusals, failures = _offer(backend, problem, settings)
+        kernel, refusals, failures = _offer(backend, problem, settings, vet)
         fallbacks += [f"{backend.name}: {reason}" for reason in dict.fromkeys(failures + refusals)]
         if kernel:
-            return Choice(backend.name, kernel, tuple(fallbacks))
-        if backend.name == settings.backend and not settings.fallback:
+            choices.append(Choice(backend.name, kernel, tuple(fallbacks)))
+        if backend.name == settings.backend and (kernel or not settings.fallback):
             break
+    if choices:
+        return choices
     who = "No back end can" if settings.fallback else f"With fallback=False, {settings.backend} cannot"
     raise UnsupportedError(f"{who} take this call ({problem}):\n  " + "\n  ".join(fallbacks))
 
 
-def explain(problem: Problem, settings: Settings) -> Explanation:
-    try:
-        chosen, kernel, _ = choose(problem, settings)
-        winner = Explanation(chosen, kernel.name, {})
-    except UnsupportedError:
-        winner = Explanation(None, None, {})
+def explain(choices: Sequence[Choice], problem: Problem, settings: Settings, vet: Vet) -> Explanation:
+    """`choices` are those still in the running."""
+    chosen, rivals = choices[0] if choices else None, tuple(choice.backend for choice in choices[1:])
+    leader = chosen.backend if chosen else settings.backend
+    reasons = {}
     for name, backend in BACKENDS.items():
-        if name != winner.backend:
-            _, refusals, failures = _offer(backend, problem, settings)
-            otherwise = _passed_over(backend, problem, settings) or f"{winner.backend or settings.backend} comes first"
-            winner.reasons[name] = failures + refusals or [otherwise]
-    return winner
+        if not chosen or name != leader:
+            _, refusals, failures = _offer(backend, problem, settings, vet)
+            behind = f"{leader} comes first" if leader == settings.backend else f"{leader} was faster when timed"
+            otherwise = "not timed yet" if name in rivals else _passed_over(backend, problem, settings) or behind
+            reasons[name] = failures + refusals or [otherwise]
+    return (
+        Explanation(chosen.backend, chosen.kernel.name, reasons, rivals) if chosen else Explanation(None, None, reasons)
+    )

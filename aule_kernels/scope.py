@@ -17,6 +17,7 @@ class Scope(NamedTuple):
     reports: tuple[Report, ...] = ()
     cancel: Callable[[], object] | None = None
     exact: bool = False  # this denoising step lies outside approximate_range
+    traced: bool = False  # a tracer is watching this call
 
     def settings(self, layer: Layer = NO_LAYER) -> Settings:
         return resolve(self.hosted, layer, self.configured, _EXACT if self.exact else NO_LAYER)

@@ -5,12 +5,13 @@ import dataclasses
 import difflib
 import functools
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from aule_kernels.errors import InputError
+from aule_kernels.errors import InputError, say_once
 
 BACKENDS = ("triton", "vulkan", "cpu", "torch")
 TOGGLES = ("triton", "vulkan", "cpu", "triton_hopper", "vulkan_matrix")
@@ -85,6 +86,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "precision": _one_of("exact", "int8"),
     "sparsity": _sparsity,
     "approximate_range": _span,
+    "check_finite": _flag,
 }
 
 
@@ -114,6 +116,7 @@ class Settings:
     precision: str = "exact"
     sparsity: float = 0.0
     approximate_range: tuple[float, float] = (0.2, 1.0)
+    check_finite: bool = False
 
     def __post_init__(self) -> None:
         for name in _PARSERS:
@@ -134,6 +137,12 @@ def make_layer(overrides: Mapping[str, object], over: Layer = NO_LAYER) -> Layer
 def environment() -> dict[str, Any]:
     """The AULE_* variables, read once. An empty one counts as unset."""
     labels = {name: f"AULE_{name.upper()}" for name in _PARSERS}
+    known = [*labels.values(), "AULE_CACHE_DIR"]
+    for label in os.environ:
+        if label.upper().startswith("AULE_") and label not in known:
+            # Other programs have AULE_ variables too, so only a near miss is worth a warning.
+            for close in difflib.get_close_matches(label[5:].upper(), [each[5:] for each in known], 1):
+                say_once(logging.WARNING, f"{label} is not a setting, and is ignored. Did you mean AULE_{close}?")
     return {
         name: _parse(name, os.environ[label], label)
         for name, label in labels.items()

@@ -1,5 +1,6 @@
 """The adapter between ComfyUI's attention contract and Aule."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,11 +20,17 @@ def _by_head(tensor: Tensor, head_dim: int) -> Tensor:
     return (tensor if tensor.ndim == 4 else tensor.unflatten(2, (-1, head_dim))).transpose(1, 2)
 
 
+def name_of(function: Any) -> str:
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__.replace(chr(92), '/').rsplit('/', 1)[-1]}.{named.__qualname__}"
+
+
 class Override:
     """What ComfyUI calls in place of its attention. `previous` is the override that was there before."""
 
     def __init__(self, previous: Attention | None = None) -> None:
         self.previous: Attention | None = previous.previous if isinstance(previous, Override) else previous
+        self.previous_name = self.previous and name_of(self.previous)
         self.reached = False
 
     def __call__(
@@ -39,21 +46,6 @@ class Override:
         skip_output_reshape: bool = False,
         **kwargs: Any,
     ) -> Tensor:
-        handed_back = False
-
-        def replaced() -> Tensor:
-            nonlocal handed_back
-            handed_back = True
-            # ComfyUI's own functions disagree about bool masks, and agree about additive ones.
-            bias = mask
-            if mask is not None and mask.dtype == torch.bool:
-                bias = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)
-            layout = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
-            arguments = {"mask": bias, "attn_precision": attn_precision, **layout, **kwargs}
-            if self.previous is not None:
-                return self.previous(func, q, k, v, heads, **arguments)
-            return func(q, k, v, heads, **arguments)
-
         compiling = torch.compiler.is_compiling()
         if not compiling:
             self.reached = True
@@ -64,6 +56,20 @@ class Override:
             value = _by_head(v, v.shape[-1] // key.shape[1])
         if key.shape[0] != query.shape[0]:  # one prompt for the whole batch
             key, value = (tensor.expand(query.shape[0], -1, -1, -1) for tensor in (key, value))
+
+        def replaced(some_query: Tensor, some_key: Tensor, some_value: Tensor, some_mask: Tensor | None) -> Tensor:
+            """The whole call goes on just as it came. A slice, which is only timed, goes split into heads."""
+            whole = some_query.shape == query.shape and some_key.shape == key.shape
+            *operands, bias = (q, k, v, mask) if whole else (some_query, some_key, some_value, some_mask)
+            # ComfyUI's own functions disagree about bool masks, and agree about additive ones.
+            if bias is not None and bias.dtype == torch.bool:
+                bias = torch.zeros_like(bias, dtype=q.dtype).masked_fill_(~bias, -math.inf)
+            layout = {"skip_reshape": skip_reshape or not whole, "skip_output_reshape": skip_output_reshape}
+            attend = func if self.previous is None else functools.partial(self.previous, func)
+            count = heads if whole else some_query.shape[1]
+            out = attend(*operands, count, mask=bias, attn_precision=attn_precision, **layout, **kwargs)
+            return out if skip_output_reshape else _by_head(out, out.shape[-1] // count)
+
         # attn_precision asks for fp32 scores, which is what our kernels compute anyway.
         out = aule.Host.attention(
             query,
@@ -73,5 +79,6 @@ class Override:
             scale=kwargs.get("scale"),
             may_quantise=kwargs.get("low_precision_attention", True) is not False,
             replaced=None if compiling else replaced,
+            replaced_name="" if compiling else self.previous_name or getattr(func, "__name__", "attention"),
         )
-        return out if handed_back or skip_output_reshape else out.transpose(1, 2).flatten(2)
+        return out if skip_output_reshape else out.transpose(1, 2).flatten(2)

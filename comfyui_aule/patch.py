@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 import aule_kernels as aule
 from comfyui_aule import runs
-from comfyui_aule.override import KEY, Override
-from comfyui_aule.widgets import CATEGORY, approximation_widgets, make_host, settings_widgets
+from comfyui_aule.override import KEY, Override, name_of
+from comfyui_aule.widgets import CATEGORY, approximation_widgets, check_widgets, make_host, settings_widgets
 
 WRAPPER_KEY = "aule"
 # ComfyUI's own estimates, in MiB for each latent pixel: without a flash kernel, and with one for each byte of dtype.
@@ -29,11 +29,6 @@ class _Patched(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
-
-
-def _describe(function: Any) -> str:
-    named = function if hasattr(function, "__qualname__") else type(function)
-    return f"{named.__module__.replace(chr(92), '/').rsplit('/', 1)[-1]}.{named.__qualname__}"
 
 
 def _progress(options: dict[str, Any], sampling: Any) -> float | None:
@@ -85,7 +80,7 @@ class ModelPatch:
 
     def _why_idle(self, in_slot: Any, model: Any) -> str:
         if in_slot is not self.override:
-            culprit = f" ({_describe(in_slot)})" if in_slot else ""
+            culprit = f" ({name_of(in_slot)})" if in_slot else ""
             return (
                 f"the patch did nothing, because a later node replaced it with its own attention{culprit}. "
                 "Remove that node, or put Aule Attention Patch after it."
@@ -116,7 +111,8 @@ class ModelPatch:
             del model.memory_required
 
     def _serves(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether a long call with wide heads stays with Aule, and is not handed back."""
+        """Whether Aule takes a long call with wide heads. ComfyUI's own attention may still win a race for one,
+        but its split and sub-quadratic forms then fit their chunks to the memory that is free."""
         probe = torch.empty(128, device=device, dtype=dtype).expand(1, 8, 4096, 128)
         with self.host.running() as settings:
             backend = aule.explain(probe, probe, probe, causal=False).backend
@@ -163,7 +159,10 @@ class AuleAttentionPatch:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         model = ("MODEL", {"tooltip": "The model to speed up."})
-        return {"required": {"model": model}, "optional": settings_widgets() | approximation_widgets()}
+        return {
+            "required": {"model": model},
+            "optional": settings_widgets() | approximation_widgets() | check_widgets(),
+        }
 
     def patch(self, model: Any, **settings: Any) -> tuple[Any]:
         if _has_preferred_attention(model):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import aule_kernels as aule
 from comfyui_aule import runs
-from comfyui_aule.widgets import CATEGORY, make_host, settings_widgets
+from comfyui_aule.widgets import CATEGORY, check_widgets, make_host, settings_widgets
 
 _ENTRY_POINTS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _ATTENTION_ATTRIBUTES = ("optimized_attention", "optimized_vae_attention")
@@ -60,7 +60,10 @@ class AuleVAEPatch:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"vae": ("VAE", {"tooltip": "The VAE to patch."})}, "optional": settings_widgets()}
+        return {
+            "required": {"vae": ("VAE", {"tooltip": "The VAE to patch."})},
+            "optional": settings_widgets() | check_widgets(),
+        }
 
     def patch(self, vae: Any, **settings: Any) -> tuple[Any]:
         host = make_host(settings)

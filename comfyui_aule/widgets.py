@@ -52,6 +52,11 @@ def approximation_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
     }
 
 
+def check_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
+    tooltip = "For a black picture: find the first NaN, redo that call in fp32, and report its cause. A little slower."
+    return {"check_finite": ("BOOLEAN", {"default": False, "tooltip": tooltip})}
+
+
 def make_host(widgets: dict[str, Any]) -> aule.Host:
     settings = dict(widgets)
     if settings.keys() & {"approximate_start", "approximate_end"}:

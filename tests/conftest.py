@@ -26,6 +26,7 @@ for name in [name for name in os.environ if name.startswith("AULE_") and not nam
     del os.environ[name]
 
 from aule_kernels import cache, dispatch, errors, routing, settings
+from aule_kernels.trials import check, race
 
 
 def pytest_addoption(parser):
@@ -54,6 +55,14 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     ctypes.CDLL(None).fflush(None)
     printed = "".join(capfd.readouterr())
     assert "Validation " not in printed, printed
+
+
+@pytest.fixture(autouse=True)
+def untried(request, monkeypatch):
+    """Unless a test is marked `trials`, every kernel passes its check and every race is a tie."""
+    if not request.node.get_closest_marker("trials"):
+        monkeypatch.setattr(check, "_subject", lambda *_: None)
+        monkeypatch.setattr(race, "best_times", lambda timers: dict.fromkeys(timers, 1.0))
 
 
 @pytest.fixture

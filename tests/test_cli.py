@@ -29,6 +29,19 @@ def test_doctor(capfd):
     assert "cpu     available, NumPy" in capfd.readouterr().out
 
 
+@pytest.mark.trials
+def test_doctor_shows_and_clears_what_auto_found(capfd):
+    assert main(["bench", "--auto", "1,2,64,64,8,fp32", "--device=cpu", "--json"]) == 0
+    (row,) = json.loads(capfd.readouterr().out)["results"]
+    assert row["ratio"] == row["best_seconds"] / row["seconds"]
+    assert main(["doctor", "--json"]) == 0
+    assert [entry["outcome"] for entry in json.loads(capfd.readouterr().out)["cache"]["entries"]] == [row["kernel"]]
+    assert main(["doctor", "--cache"]) == 0
+    assert "cpu/numpy or torch/sdpa: up to 2 heads of 8, 64 x 64, float32" in capfd.readouterr().out
+    assert main(["doctor", "--clear-cache"]) == main(["doctor"]) == 0
+    assert "Timings: 0." in capfd.readouterr().out
+
+
 def test_bench(capfd):
     assert main(["bench", "SD15_cross", "1, 2, 64, 64, 8, float16", "--device=cpu", "--backend=cpu", "--json"]) == 0
     rows = json.loads(capfd.readouterr().out)["results"]

@@ -1,6 +1,7 @@
 """The nodes, through a real ComfyUI's /prompt."""
 
 import itertools
+import json
 import re
 import subprocess
 import sys
@@ -68,7 +69,8 @@ class Scene:
 
 
 def patch(**settings):
-    return "AuleAttentionPatch", settings
+    """On our kernel. `auto` would give calls this small to whichever was faster."""
+    return "AuleAttentionPatch", {"backend": "cpu"} | settings
 
 
 def error(got, want):
@@ -80,7 +82,7 @@ def test_a_plain_clone_draws_a_picture(tmp_path):
         bare.run({"1": {"class_type": "Instrument", "inputs": {}}})
         scene = Scene(bare)
         graph = scene.start()
-        latent = scene.sample(graph.AuleAttentionPatch(model=scene.model))
+        latent = scene.sample(graph.AuleAttentionPatch(model=scene.model, backend="cpu"))
         graph.SaveImage(images=graph.VAEDecode(samples=latent, vae=scene.vae), filename_prefix="aule")
         got, calls, report = scene.finish(latent)
         want, later_calls, _ = scene.run()
@@ -114,10 +116,31 @@ def test_matches_stock_and_a_broken_kernel_does_not(server, family):
     assert error(scene.run(patch(), ("Faults", {"fault": "wrong"}))[0], want) > 10 * TOLERANCE
 
 
+@pytest.mark.parametrize("family", CALLS)
+def test_auto_races_comfyuis_own_attention_and_a_seed_keeps_its_picture(server, family):
+    scene = Scene(server, family)
+    got, _, report = scene.run(patch(backend="auto"))
+    assert f"{CALLS[family]} attention calls" in report
+    assert error(got, scene.run()[0]) < TOLERANCE
+    assert torch.equal(got, scene.run(patch(backend="auto", vulkan_max_head_dim=8))[0])
+    races = [json.loads(path.read_text()) for path in server.base.glob("cache/*/*.json")]
+    assert all("host " in race["detail"] for race in races if "host/attention_sub_quad" in race["subject"])
+    assert any("host/attention_sub_quad" in race["subject"] for race in races)
+
+
+def test_check_finite_mends_a_nan_and_names_the_call(server):
+    scene = Scene(server, "flux")
+    assert scene.run(patch(), ("Faults", {"fault": "nan"}))[0].isnan().any()
+    got, _, report = scene.run(patch(check_finite=True), ("Faults", {"fault": "nan"}))
+    assert "call 1: cpu/numpy gave NaN or infinity" in report
+    assert "Its inputs were finite" in report
+    assert error(got, scene.run()[0]) < TOLERANCE
+
+
 def test_sd15_splits_between_vulkan_and_the_fallback(server):
     scene = Scene(server)
     got, _, report = scene.run(patch(backend="vulkan"))
-    assert "28 attention calls: cpu 16, vulkan 12" in report
+    assert re.search(r"28 attention calls: .*vulkan 12", report)
     assert "16 x vulkan: head_dim 80 is above vulkan_max_head_dim (64)" in report
     assert server.log.count("head_dim 80 is above") == 1
     assert error(got, scene.run()[0]) < TOLERANCE
@@ -189,9 +212,9 @@ def test_controlnet(server):
         loaded = graph.ControlNetLoader(control_net_name="tiny_controlnet.safetensors")
         hint = graph.EmptyImage(width=128, height=128, batch_size=1, color=0x336699)
         for is_patched in patches:
-            network = graph.AuleControlNetPatch(control_net=loaded) if is_patched else loaded
+            network = graph.AuleControlNetPatch(control_net=loaded, backend="cpu") if is_patched else loaded
             scene.prompt = graph.ControlNetApply(conditioning=scene.prompt, control_net=network, image=hint, strength=1)
-        return scene.finish(scene.sample(graph.AuleAttentionPatch(model=scene.model)))
+        return scene.finish(scene.sample(graph.AuleAttentionPatch(model=scene.model, backend="cpu")))
 
     (got, calls, report), (want, stock_calls, _) = run(True), run(False)
     assert (calls, stock_calls) == (40, 28)
@@ -224,7 +247,7 @@ def test_compare(server):
     graph.Probe(value=compare)
     rows = {line.split()[0]: line for line in server.run(graph)[compare[0]]["text"][0].splitlines()[1:]}
     assert list(rows) == ["stock", "vulkan", "cpu", "torch"]
-    assert rows["vulkan"].endswith("cpu 8, vulkan 6")
+    assert "vulkan 6" in rows["vulkan"]
     assert all(float(line.split("MiB")[1].split()[0]) < TOLERANCE for line in rows.values())
     assert len(Image.open(next((server.base / "output").glob("chart*.png"))).getcolors(2**16)) > 3
 
@@ -232,7 +255,8 @@ def test_compare(server):
 def test_cancel_interrupts_one_long_call(server):
     scene = Scene(server, "flux")
     graph = scene.start()
-    graph.Probe(value=scene.sample(graph.Faults(model=graph.AuleAttentionPatch(model=scene.model), fault="stall")))
+    model = graph.AuleAttentionPatch(model=scene.model, backend="cpu")
+    graph.Probe(value=scene.sample(graph.Faults(model=model, fault="stall")))
     prompt_id = server.queue(graph)
     server.wait(lambda: (server.base / "input/stalled").exists())
     server.request("/interrupt", {})
@@ -262,6 +286,7 @@ def test_widgets_keep_their_names_and_order(server):
     settings = "backend fallback triton vulkan cpu triton_hopper vulkan_matrix vulkan_max_head_dim vulkan_device"
     released = dict.fromkeys(["AuleAttentionPatch", "AuleVAEPatch", "AuleControlNetPatch"], settings)
     released["AuleAttentionPatch"] += " precision sparsity approximate_start approximate_end"
+    released = {node: f"{names} check_finite" for node, names in released.items()}
     released |= {"AuleAttentionCompare": "vulkan_max_head_dim vulkan_device", "AuleAttentionReport": ""}
     for node, names in released.items():
         info = server.request(f"/object_info/{node}")[node]

@@ -40,7 +40,7 @@ def expect(target, tensors, rows, may_refuse=False, **options):
 def test_products_beyond_the_range_of_fp16(target, dtype, keys):
     query, key, value, *_ = ramp(dtype, keys)
     value[:] = torch.arange(keys)[:, None] % 2
-    for size, scale in ((100, None), (5120, 0.11), (7168, 0.13), (30000, 0.11)):
+    for size, scale in ((100, None), (5120, 0.11), (7168, 0.13), (28672, 0.11)):  # sums that fp32 holds exactly
         expect(target, Tensors(query + size, key + size, value), 0.5, scale=scale)
 
 

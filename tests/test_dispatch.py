@@ -14,6 +14,7 @@ import threadpoolctl
 import torch
 from support.contract import DEVICE, NUMPY, PORTABLE, SCALAR, TILES, inputs, normal
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
+from torch.utils.checkpoint import checkpoint
 
 import aule_kernels as aule
 from aule_kernels import dispatch, settings
@@ -80,6 +81,13 @@ def test_a_wrong_setting_names_the_valid_ones(monkeypatch):
         aule.flash_attention(*QKV)
 
 
+def test_a_misspelt_variable_is_pointed_out(monkeypatch, caplog):
+    for name in ("AULE_VULCAN", "aule_backend", "AULE_OF_ANOTHER_PROGRAM"):
+        monkeypatch.setenv(name, "off")
+    assert settings.resolve() == aule.Settings()
+    assert [record.message.split()[-1] for record in caplog.records] == ["AULE_VULKAN?", "AULE_BACKEND?"]
+
+
 def test_without_fallback_a_refusal_gives_every_reason():
     with pytest.raises(aule.AuleError, match=r"(?s)float64 is not supported.*inference-only"):
         ran(*QKV.double().requires_grad_(), backend="vulkan", fallback=False)
@@ -112,6 +120,18 @@ def test_a_failing_backward_pass_falls_back(monkeypatch, caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_saved_tensor_hooks_error_is_no_kernels_failure(backend, caplog):
+    leaves = QKV.clone().requires_grad_()
+    with aule.configure(backend=backend):
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: 1 / 0, id), pytest.raises(ZeroDivisionError):
+            aule.flash_attention(*leaves)
+        # Checkpointing raises from its hook as soon as the last saved tensor has been recomputed.
+        outs = checkpoint(aule.flash_attention, *leaves, use_reentrant=False), torch_sdpa(*leaves, is_causal=True)
+        torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaves) for out in outs))
+    assert caplog.records == []
+
+
 @pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError(), MemoryError(), KeyboardInterrupt()], ids=repr)
 def test_running_out_of_memory_passes_through(error, monkeypatch):
     errors, forward = [error], cpu.forward
@@ -141,7 +161,7 @@ def test_cancel_passes_through(backend):
 def test_a_host_gets_back_arguments_that_we_do_not_take():
     query, key, value = QKV
     with aule.record() as report:
-        assert aule.Host.attention(query, key, value.half(), replaced=lambda: query) is query
+        assert aule.Host.attention(query, key, value.half(), replaced=lambda *_: query) is query
     assert report.calls == {"host": 1}
     assert "value is torch.float16" in next(iter(report.fallbacks))
 
@@ -229,9 +249,11 @@ assert torch.nn.functional.scaled_dot_product_attention is stock and not torch.c
 
 
 LAYERS = [
-    {"errors", "settings", "report", "scope", "problem", "dropout", "reference", "arrays", "cache"},
+    {"errors", "settings", "report", "scope", "problem", "dropout", "reference", "arrays"},
+    {"cache", "child", "system", "finite"},
     {"backends"},
     {"routing"},
+    {"trials"},
     {"dispatch"},
     {"ops"},
     {"arguments", "sdpa", "api", "host", "flash_attn"},

@@ -97,9 +97,7 @@ def test_templates_open_whole(page, name):
     screenshot(page, name)
 
 
-@pytest.mark.parametrize(
-    ("name", "text"), [("aule_vulkan_fallback", "cpu 16, vulkan 12"), ("aule_compare", "Time per step")]
-)
+@pytest.mark.parametrize(("name", "text"), [("aule_vulkan_fallback", "vulkan 12"), ("aule_compare", "Time per step")])
 def test_running_from_the_page_shows_the_text_on_the_canvas(page, name, text):
     open_template(page, name)
     page.evaluate("""() => {

@@ -50,6 +50,8 @@ class Kernel(abc.ABC):
     differentiates_masks = False
     # True if the forward pass is made of torch operations that autograd follows by itself.
     uses_autograd = False
+    capturable = True  # by a CUDA graph
+    may_crash = False  # its driver can take the process down, so its first-use check runs in another
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         """Every reason that this kernel cannot take the call."""
@@ -68,6 +70,13 @@ class Kernel(abc.ABC):
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
         return Approximation.of(dict.fromkeys(settings.approximations, "only the triton back end has it"))
+
+    def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int] | None:
+        """Queries and keys for a first-use check: few and ragged, yet running the problem's compiled code.
+
+        None for a kernel that no driver compiles, and that needs no check.
+        """
+        return None
 
     @abc.abstractmethod
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
@@ -98,6 +107,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
         """The kernels to try, best first. Called only if `refusals` has none."""
+
+    def identity(self, settings: Settings) -> str:
+        """What its results and speed depend on, beyond torch and the tensors' device."""
+        return ""
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         """Reasons that hold for all of its kernels."""

@@ -16,9 +16,10 @@ from rich.progress import Progress
 from rich.table import Table
 
 import aule_kernels as aule
-from aule_kernels.bench import calls, models, quality, resident, training, workloads
-from aule_kernels.cli.devices import device_name, pick_device
+from aule_kernels.bench import calls, choice, models, quality, resident, training, workloads
+from aule_kernels.cli.devices import pick_device
 from aule_kernels.errors import InputError, UnsupportedError
+from aule_kernels.system import device_name
 
 Jobs = dict[str, Callable[[], Any]]
 
@@ -54,6 +55,15 @@ _TRAINING_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Peer ms": lambda row: _milliseconds(row.peer_seconds),
     "Ratio": lambda row: f"{row.ratio:.2f}x",
 }
+_AUTO_COLUMNS: dict[str, Callable[[Any], str]] = {
+    "Workload": lambda row: row.workload,
+    "auto chose": lambda row: row.kernel,
+    "auto ms": lambda row: _milliseconds(row.seconds),
+    "Best alone": lambda row: row.best,
+    "Best ms": lambda row: _milliseconds(row.best_seconds),
+    "Speed": lambda row: f"{row.ratio:.2f}x",
+    "First call s": lambda row: f"{row.first_seconds:.2f}",
+}
 _QUALITY_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Precision": lambda row: row.precision,
     "Sparsity": lambda row: f"{row.sparsity:g}",
@@ -73,6 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sharpness", type=float, default=1, metavar="X", help="multiply the queries by X")
     parser.add_argument("--peer", choices=calls.PEERS, default="default", help="which of torch's kernels to race")
     suites = parser.add_mutually_exclusive_group()
+    suites.add_argument("--auto", action="store_true", help="time auto's choice against each back end alone")
     suites.add_argument("--training", action="store_true", help="time gradients, packed sequences and windows")
     suites.add_argument("--quality", action="store_true", help="error against speed for int8 and sparsity")
     suites.add_argument("--shaders", action="store_true", help="time the Vulkan shaders, with data on the device")
@@ -84,6 +95,8 @@ def _call_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
     standard = workloads.standard()
     chosen = [workloads.parse(name) for name in options.names or standard]
     chosen = [each.for_cpu() if device.type == "cpu" and each.name in standard else each for each in chosen]
+    if options.auto:
+        return {each.name: functools.partial(choice.measure, each, device) for each in chosen}
     return {
         each.name: functools.partial(calls.measure, each, device, options.sharpness, options.peer) for each in chosen
     }
@@ -116,12 +129,16 @@ def _run_jobs(jobs: Jobs) -> tuple[list[Any], dict[str, str]]:
 def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dict[str, Callable[[Any], str]]]:
     if options.mode and not options.models:
         raise InputError("--mode goes with --models.")
-    if (options.models or options.training or options.shaders or options.quality) and (
+    if (options.models or options.training or options.shaders or options.quality or options.auto) and (
         options.sharpness != 1 or options.peer != "default"
     ):
         raise InputError("--sharpness and --peer apply only to the benchmark of single calls.")
     if (options.training or options.quality) and options.names:
         raise InputError("--training and --quality run a fixed list of cases, and take no names.")
+    if options.auto:
+        if options.backend:
+            raise InputError("--auto runs every back end, and takes no --backend.")
+        return _call_jobs(options, device), _AUTO_COLUMNS
     if options.quality:
         modes = {f"{p}, sparsity {s}": functools.partial(quality.measure, p, s, device) for p, s in quality.MODES}
         return dict(modes), _QUALITY_COLUMNS

@@ -12,12 +12,15 @@ import torch
 from numpy.typing import NDArray
 
 import aule_kernels as aule
-from aule_kernels.cli.devices import device_name, pick_device
+from aule_kernels.cli.devices import pick_device
 from aule_kernels.errors import InputError, UnsupportedError, summarise
+from aule_kernels.system import device_name
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 DEFAULT_PROMPT = "a lighthouse on a cliff at sunset, oil painting"
 UNCONDITIONAL_STEPS = 30
+# The default model's calls are so small that auto would give them all to torch, and show nothing of Aule.
+OWN_BACKENDS = {"cuda": "triton", "cpu": "cpu"}
 # A model that draws 32-pixel pictures fills a sheet with several, enlarged.
 SHEET_SIDE, SHEET_PIXELS, SMALL_PIXELS = 2, 512, 64
 
@@ -112,6 +115,9 @@ def run(options: argparse.Namespace) -> int:
     output = options.output.expanduser()
     _check_output(output)
     device = pick_device()
+    with aule.configure() as in_force:
+        if options.model == DEFAULT_MODEL and in_force.backend == "auto" and not options.backend:
+            settings = {"backend": OWN_BACKENDS.get(device.type, "auto")}
     print(f"Drawing with {options.model} on {device_name(device)}", flush=True)
     pipe = _load(options.model.strip(), device)
     arguments = _arguments(pipe, options)

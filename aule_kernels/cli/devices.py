@@ -1,8 +1,5 @@
 """The device that a command runs on."""
 
-import platform
-from pathlib import Path
-
 import torch
 
 from aule_kernels.errors import InputError
@@ -18,14 +15,3 @@ def pick_device(name: str | None = None) -> torch.device:
         if getattr(torch, kind).is_available():
             return torch.empty(0, device=kind).device
     return torch.device("cpu")
-
-
-def device_name(device: torch.device) -> str:
-    if device.type in ("cuda", "xpu"):
-        return str(getattr(torch, device.type).get_device_name(device))
-    if device.type != "cpu":
-        return device.type
-    facts = Path("/proc/cpuinfo")
-    lines = facts.read_text().splitlines() if facts.exists() else []
-    model = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{model}, {torch.get_num_threads()} threads"

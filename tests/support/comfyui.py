@@ -115,6 +115,7 @@ def serve(base, hidden=()):
     command += ["--disable-api-nodes", "--disable-auto-launch", f"--base-directory={base}"]
     command += ["--database-url=sqlite:///:memory:", "--cache-lru=50"]
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    environment["AULE_CACHE_DIR"] = str(base / "cache")
     with (base / "log.txt").open("w") as log:
         process = subprocess.Popen(command, cwd=COMFYUI, env=environment, stdout=log, stderr=subprocess.STDOUT)
     try:

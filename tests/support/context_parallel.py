@@ -12,7 +12,7 @@ import aule_kernels as aule
 
 
 def parallel(model, **degree):
-    model = aule.enable(copy.deepcopy(model))
+    model = aule.enable(copy.deepcopy(model), backend="cpu")
     # diffusers looks for an accelerator here, and the CPU is not one.
     with (
         mock.patch("torch._C._get_accelerator", lambda: torch.device("cpu")),

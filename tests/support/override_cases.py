@@ -15,10 +15,13 @@ import torch
 from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad
 
 import aule_kernels as aule
+from aule_kernels import cache, dispatch
+from aule_kernels.trials import race
 from comfyui_aule import patch
 from comfyui_aule.override import KEY, Override
 
 torch.manual_seed(0)
+race._CPU_THREAD_SLICE_FLOPS, race.ROUNDS = 1, 2
 BATCH, HEADS, QUERIES, KEYS, WIDTH = 2, 4, 5, 7, 8
 MASKS = [None, torch.randn(QUERIES, KEYS), torch.randn(BATCH, 1, KEYS), torch.randn(1, HEADS, QUERIES, KEYS)]
 MASKS += [
@@ -42,10 +45,17 @@ for layout, split_out, mask, keywords, ours in itertools.product(
     named = {"skip_reshape": layout == "heads", "skip_output_reshape": split_out, **keywords}
     want = attention_pytorch(*tensors, HEADS, mask, **named)
     named["transformer_options"] = {KEY: Override()}
-    with aule.configure(cpu=ours), aule.record() as report:
+    with aule.configure(backend="cpu", cpu=ours), aule.record() as report:
         torch.testing.assert_close(attention_pytorch(*tensors, HEADS, mask, torch.float32, **named), want)
         torch.testing.assert_close(attention_pytorch(*tensors, heads=HEADS, mask=mask, **named), want)
     assert report.calls == {"cpu" if ours else "host": 2}
+
+    # A race hands ComfyUI's function a slice, which it must take.
+    cache.clear()
+    dispatch.forget_routes()
+    if ours:
+        torch.testing.assert_close(attention_pytorch(*tensors, HEADS, mask, **named), want)
+        assert "host " in cache.entries()[0].detail
 
 # A function of ComfyUI's that would add a bool mask is handed an additive one.
 tensors, mask = torch.randn(3, BATCH, KEYS, HEADS * WIDTH), torch.eye(KEYS, dtype=torch.bool)

@@ -43,7 +43,7 @@ class Faults:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL",), "fault": (["none", "wrong", "stall"],)}}
+        return {"required": {"model": ("MODEL",), "fault": (["none", "wrong", "nan", "stall"],)}}
 
     def run(self, model, fault):
         def around(executor, *args, **kwargs):
@@ -113,6 +113,8 @@ class Instrument:
                 huge = torch.zeros(1, 64, 2**17, 8)
                 sys.modules["aule_kernels.backends.cpu"].forward(*_described(huge))
             out, lse = forward(self, tensors)
+            if Faults.fault == "nan" and self.choice.backend == "cpu":
+                out[0, 0, 0, 0] = torch.nan
             return (out.roll(1, 2) * 0.9 if Faults.fault == "wrong" else out), lse
 
         route.forward = counted

@@ -32,6 +32,9 @@ class CpuBackend(Backend):
     def status(self, settings: Settings) -> Status:
         return Status(version=f"NumPy {np.__version__}", devices=(threads.describe(),))
 
+    def identity(self, settings: Settings) -> str:
+        return f"NumPy {np.__version__} on {threads.blas_architecture() or 'its BLAS'}"
+
     def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
         return (NUMPY,)
 

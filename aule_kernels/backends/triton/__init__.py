@@ -8,7 +8,8 @@ import torch
 
 from aule_kernels.backends.base import Approximation, Backend, Backward, Forward, Kernel, Status
 from aule_kernels.backends.triton.card import Card, card_of, interpreting
-from aule_kernels.backends.triton.mode import EXACT, Dense, Mode, approximation
+from aule_kernels.backends.triton.mode import EXACT, MIN_INT8_LENGTH, MIN_SPARSE_LENGTH, Dense, Mode, approximation
+from aule_kernels.backends.triton.portable.config import FEW_KEYS
 from aule_kernels.errors import summarise
 from aule_kernels.problem import HALF_DTYPES, Problem
 from aule_kernels.settings import Settings
@@ -41,6 +42,7 @@ def _triton_problem() -> str | None:
 class PortableKernel(Kernel):
     name = "portable"
     max_head_dim = 512
+    probe_keys = 461
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         reasons = super().refusals(problem, settings)
@@ -50,6 +52,12 @@ class PortableKernel(Kernel):
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
         return approximation(problem, settings)
+
+    def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
+        if applied := self.approximation(problem, settings).applied:
+            length = (MIN_SPARSE_LENGTH if "sparse" in applied else MIN_INT8_LENGTH) + 37
+            return length, length
+        return 203, 77 if problem.keys <= FEW_KEYS else self.probe_keys
 
     def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
         from aule_kernels.backends.triton.portable import plan
@@ -79,6 +87,7 @@ class HopperKernel(PortableKernel):
     name = "hopper"
     dtypes = HALF_DTYPES
     takes_extras = False
+    probe_keys = 1741  # enough that the last round is split, and merged
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         reasons = super().refusals(problem, settings)
@@ -117,6 +126,11 @@ class TritonBackend(Backend):
             version=f"Triton {triton.__version__}",
             devices=tuple(f"{card.name} ({card.arch})" for card in cards),
         )
+
+    def identity(self, settings: Settings) -> str:
+        import triton
+
+        return f"Triton {triton.__version__}"
 
     def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
         return (HOPPER, PORTABLE) if settings.triton_hopper and problem.keys >= HOPPER_MIN_KEYS else (PORTABLE,)

@@ -1,14 +1,16 @@
 """Our compute shaders, for any GPU with a Vulkan driver. Vulkan itself is loaded on first use."""
 
 import functools
+import logging
 import sys
 import threading
 from collections.abc import Sequence
 
+from aule_kernels import child
 from aule_kernels.backends.base import Backend, Forward, Kernel, Status
 from aule_kernels.backends.vulkan import variants
 from aule_kernels.backends.vulkan.adapter import Adapter, pick
-from aule_kernels.errors import summarise
+from aule_kernels.errors import say_once, summarise
 from aule_kernels.problem import HALF_DTYPES, Problem, dtype_name
 from aule_kernels.settings import Settings
 
@@ -19,6 +21,17 @@ _REMEDIES = {
 _LINUX_REMEDY = "Install libvulkan1 (or vulkan-loader), and NVIDIA's driver or mesa-vulkan-drivers"
 # With fewer scores than this, the trip to the GPU and back takes longer than the CPU does.
 MIN_AUTO_SCORES = 2**21
+# Creating an instance loads every installed driver and layer, and a broken one can take the process with it.
+# This imports no torch, and takes a fraction of a second.
+KNOCK_CODE = """
+import contextlib, vulkan
+with contextlib.suppress(Exception):  # an ordinary error is met again, and explained, in the main process
+    application = vulkan.VkApplicationInfo(apiVersion=vulkan.VK_MAKE_VERSION(1, 3, 0))
+    instance = vulkan.vkCreateInstance(vulkan.VkInstanceCreateInfo(pApplicationInfo=application), None)
+    for device in vulkan.vkEnumeratePhysicalDevices(instance):
+        vulkan.vkGetPhysicalDeviceProperties(device)
+"""
+KNOCK_SECONDS = 30
 
 _discovering = threading.Lock()
 
@@ -34,7 +47,13 @@ def discover() -> tuple[Adapter, ...] | str:
     except OSError:
         return f"there is no Vulkan loader. {remedy}"
     try:
+        if child.can_start():
+            child.run(KNOCK_CODE, None, KNOCK_SECONDS)
         return instance.adapters() or f"no device supports Vulkan 1.1. {remedy}"
+    except child.ChildDied as death:
+        reason = f"a Vulkan driver {death}. {remedy}, or set AULE_VULKAN=off"
+        say_once(logging.WARNING, f"{reason}. The other back ends run.")
+        return reason
     except Exception as error:  # whatever a broken driver does, the other back ends must still run
         return f"no Vulkan driver works ({summarise(error)}). {remedy}"
 
@@ -59,6 +78,11 @@ class ScalarKernel(Kernel):
     max_head_dim = 256
     takes_extras = False
     trains = False
+    capturable = False
+    may_crash = True
+
+    def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
+        return 203, 77 if problem.keys <= variants.FEW_KEYS else 461
 
     def variant(self, problem: Problem, adapter: Adapter) -> variants.Variant | None:
         return variants.scalar(problem, adapter)
@@ -102,6 +126,10 @@ class VulkanBackend(Backend):
             return Status(missing=str(chosen))
         return Status(version=f"device {chosen.index}", devices=tuple(map(str, adapters)))
 
+    def identity(self, settings: Settings) -> str:
+        adapter = adapter_in_use(settings)
+        return f"Vulkan on {adapter.name}, driver {adapter.driver}"
+
     def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
         return (MATRIX, SCALAR) if settings.vulkan_matrix else (SCALAR,)
 
@@ -117,8 +145,6 @@ class VulkanBackend(Backend):
         return []
 
     def passed_over(self, problem: Problem, settings: Settings) -> str | None:
-        if problem.device.type != "cpu":
-            return f"torch runs on {problem.device.type} without copies"
         if problem.batch * problem.heads * problem.queries * problem.keys < MIN_AUTO_SCORES:
             return "the call is too small to repay the copies"
         if isinstance(adapter := chosen_adapter(settings), str):

@@ -15,6 +15,7 @@ class Adapter:
     name: str
     kind: str
     vendor: int
+    driver: str
     uuid: bytes
     pci: tuple[int, int, int] | None
     extensions: frozenset[str]
@@ -29,7 +30,7 @@ class Adapter:
 
     def __str__(self) -> str:
         matrices = ", ".join(str(dtype).removeprefix("torch.") for dtype, _ in self.matrix_shapes) or "none"
-        return f"{self.index}: {self.name} ({self.kind}; matrices: {matrices})"
+        return f"{self.index}: {self.name} ({self.kind}; driver {self.driver}; matrices: {matrices})"
 
 
 def pick(adapters: Sequence[Adapter], wanted: str) -> Adapter | None:

@@ -25,7 +25,7 @@ class VulkanError(DeviceError):
     """Never worded as "out of memory": that is not torch's memory, so the next back end may well succeed."""
 
     def __init__(self, call: str, result: int) -> None:
-        self.result = result
+        self.lost = result == vk.VK_ERROR_DEVICE_LOST
         meaning = {
             vk.VK_ERROR_DEVICE_LOST: "the device was lost",
             vk.VK_ERROR_OUT_OF_DEVICE_MEMORY: "the device could not allocate",

@@ -89,6 +89,13 @@ def _matrix_shapes(physical: Any, extensions: frozenset[str]) -> tuple[tuple[tor
     return tuple((dtype, max(usable)) for dtype, usable in shapes.items() if usable)
 
 
+def _driver(physical: Any, facts: Any, extensions: frozenset[str]) -> str:
+    """Each vendor packs its number in its own way, so the text is for people and the number for the cache."""
+    known = "VK_KHR_driver_properties" in extensions
+    text = api.text(_properties(physical, "DriverProperties").driverInfo) if known else ""
+    return f"{text} {facts.driverVersion:#x}".strip()
+
+
 def _describe(index: int, physical: Any) -> Adapter | None:
     facts = struct("VkPhysicalDeviceProperties")
     lib.vkGetPhysicalDeviceProperties(physical, facts)
@@ -111,6 +118,7 @@ def _describe(index: int, physical: Any) -> Adapter | None:
         name=api.text(facts.deviceName),
         kind=kind,
         vendor=facts.vendorID,
+        driver=_driver(physical, facts, extensions),
         uuid=bytes(identity.deviceUUID),
         pci=(bus.pciDomain, bus.pciBus, bus.pciDevice) if bus else None,
         extensions=extensions,

@@ -17,7 +17,7 @@ from aule_kernels.backends.vulkan.device import Device
 from aule_kernels.backends.vulkan.pieces import Piece, plan_pieces
 from aule_kernels.backends.vulkan.slot import Slot
 from aule_kernels.backends.vulkan.variants import Variant
-from aule_kernels.errors import InputError, say_once, summarise
+from aule_kernels.errors import say_once, summarise
 from aule_kernels.problem import Problem, Tensors
 from aule_kernels.scope import check_cancel
 
@@ -171,15 +171,13 @@ def prepare(problem: Problem, adapter: Adapter, variant: Variant) -> Forward:
     pieces = plan_pieces(problem, variant, adapter, wanted_bytes, MAX_PIECE_BYTES)
 
     def forward(tensors: Tensors) -> Result:
-        if problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise InputError("A CUDA graph cannot capture Vulkan's work. Use another back end, or no CUDA graphs.")
         with runtime.device.lock:
             try:
                 if runtime.lost:
                     raise api.VulkanError("the call", api.vk.VK_ERROR_DEVICE_LOST)
                 return runtime.run(variant, pieces, problem, tensors)
             except api.VulkanError as error:
-                runtime.lost |= error.result == api.vk.VK_ERROR_DEVICE_LOST
+                runtime.lost |= error.lost
                 raise
 
     return forward

@@ -9,6 +9,7 @@ from aule_kernels.problem import Problem, dtype_name
 
 BINDINGS = 6
 CALL_FORMAT = "<6Iif3I"  # the push constants in common.glsl
+FEW_KEYS = 128
 
 _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Timed on an H200. Wide heads leave no registers for prefetching, and more keys share each chunk of queries.
@@ -72,7 +73,7 @@ def matrix(problem: Problem, adapter: Adapter) -> Variant | None:
     shapes = [(4, 1, 32), (4, 1, 16)]
     if adapter.kind == "software":  # whose time to compile grows with the unrolling
         del shapes[0]
-    elif adapter.vendor == NVIDIA and problem.keys > 128 and widest <= 128:  # timed on an H200
+    elif adapter.vendor == NVIDIA and problem.keys > FEW_KEYS and widest <= 128:  # timed on an H200
         shapes.insert(0, (4, 2, 64) if widest <= 64 else (8, 1, 64))
     variants = (matrix_variant(problem, adapter, *shape) for shape in shapes)
     return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), None)

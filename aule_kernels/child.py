@@ -1,0 +1,66 @@
+"""Run Python code in another process, where a driver's crash or hang costs this one nothing."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_MARK = "\naule's answer: "
+# The path goes in an argument, because Windows portable ComfyUI ignores PYTHONPATH. The exit skips the teardown.
+_FRAME = f"""
+import json, os, sys
+sys.path[:], names = json.loads(sys.argv[1]), {{"request": json.loads(sys.argv[3])}}
+exec(sys.argv[2], names)
+print({_MARK!r} + json.dumps(names.get("answer")), flush=True)
+os._exit(0)
+"""
+# A Python error; SIGINT, SIGKILL and SIGTERM; and Windows's Ctrl+C. None of them is a driver's doing.
+_ORDINARY_EXITS = (1, -2, -9, -15, 0xC000013A)
+POLL_SECONDS = 0.1
+
+
+class ChildDied(RuntimeError):
+    """It crashed, or hung."""
+
+
+def can_start() -> bool:
+    """A frozen application's executable is not Python."""
+    return bool(sys.executable) and not getattr(sys, "frozen", False)
+
+
+def run(code: str, request: object, seconds: float, while_waiting: Callable[[], None] = lambda: None) -> Any:
+    """`code` reads `request` and sets `answer`. Both travel as JSON."""
+    # ComfyUI loads this package without putting it on the path.
+    path = [str(Path(__file__).resolve().parent.parent), *map(str, sys.path)]
+    command = [sys.executable, "-c", _FRAME, json.dumps(path), code, json.dumps(request)]
+    deadline, hidden = time.monotonic() + seconds, getattr(subprocess, "CREATE_NO_WINDOW", 0)
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, creationflags=hidden
+        )
+        try:
+            while not _ends(process, POLL_SECONDS):
+                while_waiting()
+                if time.monotonic() > deadline:
+                    raise ChildDied(f"hung for {seconds:g} s in a separate process")
+        finally:
+            process.kill()
+            _ends(process, 1)  # one that is stuck inside a driver may never end
+        output.seek(0)
+        printed = output.read().decode(errors="replace")
+    if _MARK in printed:
+        return json.loads(printed.rsplit(_MARK, 1)[1].splitlines()[0])
+    if process.returncode in _ORDINARY_EXITS:
+        raise RuntimeError(printed.strip() or f"a separate process was stopped (exit status {process.returncode})")
+    raise ChildDied(f"crashed a separate process (exit status {process.returncode})")
+
+
+def _ends(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None

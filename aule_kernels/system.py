@@ -1,0 +1,64 @@
+"""Names for the hardware, drivers and libraries that a finding depends on."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+VERSION = "0.1.0"
+
+
+@functools.cache
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.split(":")[1].strip()
+    return platform.processor() or platform.machine()
+
+
+def device_name(device: torch.device) -> str:
+    if device.type in ("cuda", "xpu"):
+        return str(getattr(torch, device.type).get_device_name(device))
+    return f"{_processor()}, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type
+
+
+@functools.cache
+def _nvidia_driver() -> str | None:
+    with contextlib.suppress(OSError, AttributeError):
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(version := ctypes.create_string_buffer(96), len(version))
+            nvml.nvmlShutdown()
+            return version.value.decode(errors="replace")
+    return None
+
+
+def driver(device: torch.device) -> str:
+    """Where none can be read, the system's release stands for it: AMD's and Apple's come with the system."""
+    version = None
+    if device.type == "cuda" and not torch.version.hip:
+        version = _nvidia_driver()
+    elif device.type == "xpu":
+        version = getattr(torch.xpu.get_device_properties(device), "driver_version", None)
+    return f"driver {version}" if version else f"{platform.system()} {platform.release()}"
+
+
+@functools.cache
+def build() -> str:
+    """With a digest of the kernels, since a `git pull` changes them and not the version."""
+    digest = hashlib.sha256()
+    for path in sorted((Path(__file__).parent / "backends").rglob("*")):
+        if path.suffix in (".py", ".spvasm"):
+            digest.update(path.read_bytes())
+    return f"{VERSION}+{digest.hexdigest()[:8]}"
+
+
+def describe(device: torch.device, *others: str) -> str:
+    hardware = [device_name(device)] + [driver(device)] * (device.type != "cpu")
+    return "; ".join([*hardware, *filter(None, others), f"torch {torch.__version__}", f"Aule {build()}"])

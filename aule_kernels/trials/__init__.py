@@ -1,0 +1,149 @@
+"""Deciding on the user's own hardware: check each candidate, time them, and hold to the result."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from aule_kernels import cache, routing
+from aule_kernels.backends.base import Kernel
+from aule_kernels.errors import UnsupportedError, is_out_of_memory
+from aule_kernels.problem import Options, Problem, Tensors, describe
+from aule_kernels.routing import HOST, Choice, Explanation
+from aule_kernels.scope import entered
+from aule_kernels.settings import Settings
+from aule_kernels.trials import check, race
+
+HostAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+# Two races at once would time each other. A host's attention may itself call Aule.
+_deciding = threading.RLock()
+
+
+class Replaced(NamedTuple):
+    """The attention that a host would have run."""
+
+    name: str
+    attend: HostAttention
+
+
+class _Blame(Exception):
+    def __init__(self, choice: Choice, error: Exception) -> None:
+        self.choice, self.error = choice, error
+
+
+@contextlib.contextmanager
+def _blaming(choice: Choice) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _Blame(choice, error) from None
+
+
+def _placed(choices: list[Choice], entry: cache.Entry) -> list[Choice]:
+    """The winner alone, with a reason for each back end that it passed."""
+    for index, choice in enumerate(choices):
+        if choice.label == entry.outcome:
+            passed = (each.backend for each in choices[:index] if each.backend != "torch" or choice.backend != HOST)
+            reasons = (f"{name}: {choice.backend} was faster when timed ({entry.detail})" for name in passed)
+            return [choice._replace(fallbacks=(*choice.fallbacks, *reasons))]
+    return choices[:1]
+
+
+def _contenders(
+    problem: Problem, settings: Settings, replaced: Replaced | None, vet: routing.Vet | None = None
+) -> list[Choice]:
+    """One choice if the matter is settled, and otherwise all that are to be timed."""
+    choices = routing.candidates(problem, settings, vet)
+    if replaced and settings.backend != "torch" and any(choice.backend == "torch" for choice in choices):
+        stand_in = next(choice for choice in choices if choice.backend == "torch")
+        host = stand_in._replace(backend=HOST, host=replaced.name)
+        # What our kernels do not take goes to the host, untimed.
+        others = [choice for choice in choices if choice is not stand_in]
+        choices = [host, *others] if choices[0] is stand_in else [*choices, host]
+    first = choices[0]
+    # A packed call cannot be sliced, and torch has no fused kernel for it. An approximation was asked for.
+    if problem.empty or problem.sequences or first.kernel.approximation(problem, settings).applied:
+        return [first]
+    entry = cache.find(race.key_of(choices, problem, settings)) if len(choices) > 1 else None
+    return _placed(choices, entry) if entry else choices
+
+
+def _race(
+    choices: list[Choice], problem: Problem, settings: Settings, tensors: Tensors, replaced: Replaced | None
+) -> Choice:
+    sample = race.slice_of(problem, tensors)
+    geometry = describe(sample, Options(), problem.needs_grad)
+    sizes = {name: getattr(geometry, name) for name in ("batch", "heads", "kv_heads", "queries", "keys", "mask")}
+    sliced = dataclasses.replace(problem, **sizes, slope_strides=geometry.slope_strides)
+
+    @functools.cache
+    def runner(choice: Choice) -> race.Runner:
+        if replaced and choice.backend == HOST:
+            return race.through_autograd(lambda given: replaced.attend(*given[:4]), sliced, sample)
+        return race.runner_of(choice.kernel, sliced, settings, sample)
+
+    def seconds(choice: Choice, calls: int) -> float:
+        try:
+            return race.seconds(runner(choice), calls)
+        except Exception as error:
+            # A rival that lacks the memory has lost. So has another pack's attention that needs the whole call.
+            if choice.backend == HOST or (is_out_of_memory(error) and choice is not choices[0]):
+                return math.inf
+            raise _Blame(choice, error) from None
+
+    with entered(reports=()):
+        times = race.best_times({choice.label: functools.partial(seconds, choice) for choice in choices})
+    detail = ", ".join(f"{label.split('/')[0]} {took * 1e3:.3g} ms" for label, took in times.items() if took < math.inf)
+    entry = cache.keep(cache.Entry(race.key_of(choices, problem, settings), race.winner(times), detail))
+    return _placed(choices, entry)[0]
+
+
+def decide(
+    problem: Problem, settings: Settings, tensors: Tensors, replaced: Replaced | None, may_time: bool = True
+) -> Choice:
+    """Runs whatever check or race this call still lacks."""
+    with _deciding:
+        while True:
+            choices = _contenders(problem, settings, replaced)[: None if may_time else 1]
+            try:
+                for choice in choices:
+                    if not problem.empty and choice.backend != HOST:
+                        with _blaming(choice):
+                            check.require(choice.backend, choice.kernel, problem, settings)
+                return choices[0] if len(choices) == 1 else _race(choices, problem, settings, tensors, replaced)
+            except _Blame as blame:
+                culprit, error = blame.choice, blame.error
+            routing.fail(culprit, problem, settings, error)
+
+
+def decide_in_capture(problem: Problem, settings: Settings, replaced: Replaced | None) -> Choice:
+    """A CUDA graph's capture cannot wait for the GPU, so only what is already known counts."""
+
+    def vet(backend: str, kernel: Kernel) -> str | None:
+        if not kernel.capturable:
+            return "a CUDA graph cannot capture its work"
+        if not problem.empty and check.outcome(backend, kernel, problem, settings) != check.PASSED:
+            return "it has not passed its first-use check, which cannot run in a capture. Make the call once before"
+        return None
+
+    return _contenders(problem, settings, replaced, vet)[0]
+
+
+def explain(problem: Problem, settings: Settings) -> Explanation:
+    """From what is known: it runs no trial."""
+
+    def vet(backend: str, kernel: Kernel) -> str | None:
+        failed = check.outcome(backend, kernel, problem, settings) == check.FAILED
+        return f"the {kernel.name} kernel failed its first-use check" if failed else None
+
+    try:
+        choices = _contenders(problem, settings, None, vet)
+    except UnsupportedError:
+        choices = []
+    return routing.explain(choices, problem, settings, vet)

@@ -1,0 +1,132 @@
+"""The first-use check: before a GPU kernel's variant serves a call, it is compared with the reference."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aule_kernels import cache, child, routing, system
+from aule_kernels.backends.base import Kernel, Upstream
+from aule_kernels.errors import DeviceError, FailedCheck
+from aule_kernels.problem import Problem, Tensors, describe
+from aule_kernels.reference import plain_attention
+from aule_kernels.scope import check_cancel
+from aule_kernels.settings import Settings
+from aule_kernels.trials.probe import Probe
+
+PASSED, FAILED = "passed", "failed"
+# Enough to import torch from a slow disk, and for a slow driver to compile.
+CHILD_SECONDS = 120
+CHILD_CODE = "from aule_kernels.trials.check import serve; answer = serve(**request)"
+CPU = torch.device("cpu")
+
+# As shares of the largest true value. They are several times a right kernel's error: the check is for a kernel
+# that is broken, and must never switch off one that only rounds another way.
+_OUTPUT_TOLERANCE = {"float32": 2**-12, "float16": 2**-8, "bfloat16": 2**-5}
+_APPROXIMATE_TOLERANCE = 2**-3
+_GRADIENT_FACTOR = 2
+_SPARSE_ROW_STEP = 16
+
+
+def _expected(probe: Probe, out_grad: Tensor) -> dict[str, Tensor]:
+    tensors = probe.tensors(CPU)
+    query, key, value = leaves = [tensor.double().requires_grad_(probe.gradients) for tensor in tensors[:3]]
+    query = query[:, :, ::_SPARSE_ROW_STEP] if probe.sparse else query
+    out, lse = plain_attention(Tensors(query, key, value, *tensors[3:]), probe.options)
+    results = {"output": out} | ({"log-sum-exp": lse} if probe.lse else {})
+    return results | (_named(torch.autograd.grad(out, leaves, out_grad.double())) if probe.gradients else {})
+
+
+def _named(gradients: tuple[Any, ...]) -> dict[str, Tensor]:
+    return dict(zip(("query gradient", "key gradient", "value gradient"), gradients, strict=False))
+
+
+def errors(kernel: Kernel, probe: Probe, device: torch.device, settings: Settings) -> dict[str, float]:
+    """Each result's largest error, as a multiple of what is allowed."""
+    tensors = probe.tensors(device)
+    problem = describe(tensors, probe.options, probe.gradients)
+    out, lse = kernel.prepare(problem, settings)(tensors)
+    out_grad = torch.randn(problem.out_shape, generator=torch.Generator().manual_seed(1), dtype=problem.dtype)
+    got = {"output": out[:, :, ::_SPARSE_ROW_STEP] if probe.sparse else out}
+    if lse is not None:
+        got["log-sum-exp"] = lse
+        if probe.gradients:
+            upstream = Upstream(out, lse, out_grad.to(device), None)
+            got |= _named(kernel.prepare_backward(problem, settings)(tensors, upstream))
+
+    allowed = _APPROXIMATE_TOLERANCE if probe.int8 or probe.sparse else _OUTPUT_TOLERANCE[probe.dtype]
+    tolerances = {"output": allowed, "log-sum-exp": _OUTPUT_TOLERANCE["float32"]}
+    found = {}
+    for name, want in _expected(probe, out_grad).items():
+        ours, want = got[name].cpu().double(), want.detach()
+        error = torch.where(ours == want, 0, ours - want).abs().max() / want.nan_to_num(neginf=0).abs().max()
+        found[name] = float(error) / tolerances.get(name, allowed * _GRADIENT_FACTOR)
+    return found
+
+
+def _fault(kernel: Kernel, probe: Probe, device: torch.device, settings: Settings) -> str | None:
+    for name, error in errors(kernel, probe, device, settings).items():
+        if not error <= 1:
+            return f"gave a wrong {name} ({error:.2g} times the allowed error)"
+    return None
+
+
+def serve(backend: str, kernel: str, probe: list[Any], settings: dict[str, Any]) -> str | None:
+    """The child's side."""
+    call, in_force = Probe(*probe), Settings(**settings)
+    problem = describe(call.tensors(CPU), call.options, call.gradients)
+    (chosen,) = (each for each in routing.BACKENDS[backend].kernels(problem, in_force) if each.name == kernel)
+    try:
+        return _fault(chosen, call, CPU, in_force)
+    except DeviceError as error:
+        if error.lost:  # remembered, or every start would reset the user's GPU
+            return "lost the device"
+        raise
+
+
+def _try(backend: str, kernel: Kernel, probe: Probe, device: torch.device, settings: Settings) -> str | None:
+    if kernel.may_crash and child.can_start():
+        request = {"backend": backend, "kernel": kernel.name, "probe": probe, "settings": dataclasses.asdict(settings)}
+        try:
+            fault: str | None = child.run(CHILD_CODE, request, CHILD_SECONDS, while_waiting=check_cancel)
+        except child.ChildDied as death:
+            return str(death)
+        if fault or device == CPU:  # other devices have a data path of their own, which is checked next
+            return fault
+    # A new thread has none of the caller's autocast, grad mode, torch modes or checkpointing hooks.
+    with ThreadPoolExecutor(1, "aule-check") as thread:
+        return thread.submit(_fault, kernel, probe, device, settings).result()
+
+
+def _subject(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> tuple[Probe, cache.Key] | None:
+    if (lengths := kernel.probe_lengths(problem, settings)) is None:
+        return None
+    probe = Probe.of(problem, lengths, kernel.approximation(problem, settings).applied)
+    where = system.describe(problem.device, routing.BACKENDS[backend].identity(settings))
+    return probe, cache.Key("check", where, f"{backend}/{kernel.name}: {probe}")
+
+
+def outcome(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> str | None:
+    """PASSED, FAILED, or None if the check is still to come."""
+    if (subject := _subject(backend, kernel, problem, settings)) is None:
+        return PASSED
+    entry = cache.find(subject[1])
+    return entry and (PASSED if entry.outcome == PASSED else FAILED)
+
+
+def require(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> None:
+    """Raises unless the variant is right.
+
+    A wrong result, a crash and a hang are remembered. An exception is not: it is quick to meet again, and its
+    cause, such as a missing C compiler or a full GPU, may have gone by then.
+    """
+    if (subject := _subject(backend, kernel, problem, settings)) is None:
+        return
+    probe, key = subject
+    if (entry := cache.find(key)) is None:
+        fault = _try(backend, kernel, probe, problem.device, settings)
+        entry = cache.keep(cache.Entry(key, FAILED if fault else PASSED, fault or ""))
+    if entry.outcome != PASSED:
+        raise FailedCheck(f"its first-use check {entry.detail}")
