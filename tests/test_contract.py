@@ -1,6 +1,7 @@
 """Inputs that break attention kernels, on every kernel in every dtype that it declares."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -235,6 +236,26 @@ def test_absolute_error_on_normal_inputs(target, dtype, head_dim):
     tensors = inputs(dtype, 200, 1100, head_dim, heads=2)
     bound = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}[dtype]
     assert largest_error(check(target, tensors), plain_attention(tensors, Options())[0]) < bound
+
+
+def test_random_calls(target, dtype, full):
+    draw = random.Random(f"{target}{dtype}")
+
+    def view(*shape):
+        """Any order of the outer dimensions, cut out of a larger buffer."""
+        order, margin, step = [*draw.sample(range(3), 3), 3], draw.choice([0, 0, 8, 3]), draw.choice([1, 1, 1, 2])
+        buffer = normal(*(shape[axis] * step + margin for axis in order), dtype=dtype).to(target.device)
+        return buffer.permute(*map(order.index, range(4)))[(slice(margin, None, step),) * 4]
+
+    for _ in range(40 if full and not target.slow else 6):
+        batch, kv_heads, group = (draw.randint(1, 2) for _ in range(3))
+        queries, keys = (draw.choice([1, draw.randint(2, 70), draw.randint(71, 300)]) for _ in range(2))
+        width, heads = 64 if target.slow else draw.choice([24, 64, 128]), kv_heads * group
+        shape = [draw.choice([1, size]) for size in (batch, heads, queries, keys)][draw.randint(0, 3) :]
+        mask = draw.choice([None, torch.rand(shape) > 0.3, normal(*shape, dtype=dtype)])
+        operands = (view(batch, *size, width) for size in ((heads, queries), (kv_heads, keys), (kv_heads, keys)))
+        options = {"causal": draw.random() < 0.3, "scale": draw.choice([None, 0.01, 0.5, -0.2])}
+        check(target, Tensors(*operands, mask), may_refuse=target is HOPPER or target.fused, **options)
 
 
 def test_the_gradient_of_a_sum(target, dtype):

@@ -191,7 +191,8 @@ def test_scopes_belong_to_their_thread():
 def test_a_long_life_on_several_threads(target, monkeypatch, full):
     monkeypatch.setattr(dispatch, "MAX_ROUTES", 64)
     blas, draw = threadpoolctl.threadpool_info(), random.Random(0)
-    shapes, calls = (500, 10_000) if full and not (target.slow and target is PORTABLE) else (300, 400)
+    interpreted = target.slow and target is PORTABLE
+    shapes, calls = (80, 80) if interpreted else (500, 10_000) if full else (300, 400)
     longest = 40 if target.slow else 600
     cases = [
         target.moved(inputs(torch.float32, draw.randint(1, longest), draw.randint(1, longest), 16, heads=2))[:3]

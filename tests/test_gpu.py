@@ -8,10 +8,13 @@ from support.contract import FUSED, HOPPER, PORTABLE, TARGETS, TILES, check, che
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aule_kernels as aule
-from aule_kernels import flash_attn
+from aule_kernels import cache, dispatch, flash_attn
 from aule_kernels.backends.torch import tiles
 from aule_kernels.bench import calls
 from aule_kernels.bench.workloads import parse
+from aule_kernels.problem import Options, Tensors
+from aule_kernels.scope import current_scope
+from aule_kernels.settings import NO_LAYER
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +63,41 @@ def test_side_streams_and_graph_replay(target, masked):
         value.normal_()
         graph.replay()
         assert torch.equal(replayed, attend())
+
+
+@pytest.mark.trials
+def test_trials_wait_until_a_capture_is_over():
+    tensors = PORTABLE.moved(inputs(torch.float16, 600, 600, heads=2))[:3]
+
+    def captured():
+        graph = torch.cuda.CUDAGraph()
+        with aule.record() as report, torch.cuda.graph(graph):
+            out = aule.flash_attention(*tensors, False)
+        graph.replay()
+        return out, report.calls
+
+    want = torch.nn.functional.scaled_dot_product_attention(*tensors)
+    out, served = captured()
+    assert (served, cache.entries()) == ({"torch": 1}, [])
+    torch.testing.assert_close(out, want)
+    eager = aule.flash_attention(*tensors, False)
+    assert [entry.key.kind for entry in cache.entries()] == ["check", "race"]
+    assert "; driver " in cache.entries()[0].key.system or torch.version.hip
+    assert torch.equal(captured()[0], eager)
+
+
+@pytest.mark.trials
+@pytest.mark.parametrize("backend", ["triton", "vulkan"])
+def test_a_first_call_passes_its_check_and_compiles_once(backend):
+    from aule_kernels.backends.triton import program
+
+    tensors = PORTABLE.moved(inputs(torch.float16, 700, 900, 56, heads=3))[:3]
+    with aule.configure(backend=backend, fallback=False):
+        dispatch.find_route(Tensors(*tensors), Options(), False, NO_LAYER, current_scope())
+        before = set(program._compiled)
+        aule.flash_attention(*tensors, False)
+    assert [entry.outcome for entry in cache.entries()] == ["passed"]
+    assert set(program._compiled) == before
 
 
 def test_inductor_with_cuda_graphs():

@@ -18,6 +18,8 @@ from aule_kernels.backends.triton.portable import plan
 from aule_kernels.problem import Options, Tensors, describe
 
 MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma|v_mfma|v_wmma")
+# Every card has the same fp32 tiles, and on wide heads they compile slowly. If they fit these, they fit.
+LEAST_SHARED_MEMORY = ("sm86", "gfx942")
 card, full = Card(sys.argv[1], processors=132), "--full" in sys.argv
 
 
@@ -35,17 +37,20 @@ def problem(dtype, head_dim, keys=4096, mask=None, training=False, **options):
 
 
 def portable_programs():
-    """Each distinct tile of each kernel once; with --full, at every head size that uses it."""
+    """Each distinct tile of each kernel once, on its widest head; with --full, on every head size in fp16."""
     seen = set()
     kinds = [{}, {"keys": 77}, {"mask": "rows"}]
     dtypes = [torch.float16, torch.float32, torch.bfloat16]
     for dtype, head_dim, kind, kernel in itertools.product(dtypes, [512, 256, 128, 64], kinds, plan.PROGRAMS):
         if kernel == "forward" or head_dim <= 256:
+            kind = kind | {"causal": kernel == "key_grad" and head_dim == 128}
             call = problem(dtype, head_dim, training=kernel != "forward", **kind)
             tile = plan.choose_tile(kernel, call, card)
-            key = (kernel, tile, dtype.itemsize, *((head_dim, dtype, "mask" in kind) if full else ()))
+            key = (kernel, tile, dtype.itemsize, *((dtype, dtype == torch.float16 and head_dim) if full else ()))
             if key not in seen:
                 seen.add(key)
+                if dtype == torch.float32 and not full and card.arch not in LEAST_SHARED_MEMORY:
+                    call = problem(dtype, 16, training=kernel != "forward", **kind)
                 yield f"{kernel} {tile} {call}", dtype, plan.PROGRAMS[kernel](call, card, tile)
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
     for kernel, build in plan.PROGRAMS.items() if full or card.is_hopper else ():
