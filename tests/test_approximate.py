@@ -22,8 +22,7 @@ def small_calls_count(monkeypatch):
     monkeypatch.setattr(mode, "MIN_INT8_LENGTH", 100)
     monkeypatch.setattr(mode, "MIN_SPARSE_LENGTH", 500)
     if PORTABLE.slow:
-        for name, value in {"SAMPLES": 512, "LEVELS": 4, "LEAVES": 16}.items():
-            monkeypatch.setattr(grouping, name, value)
+        monkeypatch.setattr(grouping, "SAMPLES", 512)
 
 
 def approximate(target, tensors, causal=False, **settings):
@@ -96,6 +95,16 @@ def test_int8_does_not_hide_a_nan(target):
 def test_sparse_with_every_block_kept_is_dense(target, dtype):
     tensors = inputs(dtype, 600, 600, 40, heads=2, kv_heads=1)
     assert_matches_reference((approximate(target, tensors, sparsity=1e-9), None), tensors, Options())
+
+
+@both_kernels
+def test_sparse_does_not_hide_a_nan_and_still_places_every_token(target):
+    tensors = target.moved(inputs(torch.bfloat16, 600, 600, 24))
+    tensors.key[0, 0, 0, 3] = math.nan
+    problem = describe(tensors, Options(), False)
+    for order in grouping.prepare(problem, card_of(problem.device))(*tensors[:2]):
+        assert order[0].sort().values.tolist() == list(range(600))
+    assert approximate(target, tensors, sparsity=0.8).isnan().all()
 
 
 def tiled_reference(tensors, orders, chosen):

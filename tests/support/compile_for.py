@@ -72,8 +72,8 @@ def hopper_programs():
 def approximate_programs():
     call = problem(torch.bfloat16, 128)
     geometry = sparse.Geometry.of(call.keys, 0.8)
-    label, _, project = grouping.programs(call, card)[:3]
-    yield from (("grouping", call.dtype, each) for each in (label, project))
+    yield from (("grouping", call.dtype, stage[0]) for stage in grouping.programs(call, card))
+    yield "importance", call.dtype, sparse.importance_program(call, geometry, card)
     yield from (("a pass", torch.float32, each) for each in (*int8.programs(call), *sparse.programs(call, geometry)))
     listed = sparse.listed(call, geometry)
     modes = [(int8.quantised(call), Mode(int8=True)), (listed, geometry.mode)]

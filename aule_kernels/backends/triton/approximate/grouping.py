@@ -6,80 +6,96 @@ the other side sees: two keys are close if the queries score them alike, and the
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aule_kernels.backends.triton.approximate import kernels
+from aule_kernels.backends.triton.approximate import kernels, tree
 from aule_kernels.backends.triton.approximate.operands import operands_of
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.program import Constant, Program, pointer
+from aule_kernels.backends.triton.program import Constant, Program, layout, pointer
 from aule_kernels.problem import Problem
 
 SAMPLES = 2048
-LEVELS = 7
-LEAVES = 2**LEVELS
 
 
-def programs(problem: Problem, card: Card) -> list[Program]:
-    """One that labels queries, one that labels keys, and one for each level of the tree."""
+class Programs(NamedTuple):
+    """In the order in which they run. A pair is for queries and for keys."""
+
+    sample: list[Program]
+    split: list[Program]  # one for each level above the twigs
+    leaves: list[Program]
+    label: list[Program]
+
+
+def _leaf_count() -> int:
+    return int(SAMPLES // tree.TWIG.value << tree.TWIG_LEVELS.value)
+
+
+def programs(problem: Problem, card: Card) -> Programs:
     query, key, _ = operands_of(problem)
-    floats, halves = pointer(torch.float32), pointer(problem.dtype)
-    labelling = [halves, floats, pointer(torch.uint8, aligned=False)]
-    heads = problem.batch * (problem.heads + problem.kv_heads)
-    constants = [Constant(query.depth), Constant(64), Constant(card.is_interpreter)]
-    return [each.program(kernels.nearest, labelling, LEAVES, card.is_interpreter) for each in (query, key)] + [
+    floats, samples, order = pointer(torch.float32), pointer(torch.bfloat16), pointer(torch.int32)
+    heads, twigs = problem.batch * (problem.heads + problem.kv_heads), SAMPLES // tree.TWIG.value
+    sides = [problem.batch * problem.heads, problem.group]
+    depth, count, interpreted = Constant(query.depth), Constant(SAMPLES), Constant(card.is_interpreter)
+    options = {"num_warps": 8, "num_stages": 1 if card.is_amd else 3}
+    sample = [
         Program(
-            kernels.project,
-            heads << level,
-            [halves, floats, pointer(torch.int64), floats],
-            [1 << level, SAMPLES >> level, *constants],
-            {"num_warps": 8, "num_stages": 2},
+            tree.sample,
+            side.shape[0] * side.shape[1],
+            [pointer(side.dtype, side.aligned), samples, floats, floats, order],
+            [
+                *(layout(side.strides, side.dtype), *side.shape[1:3], Constant(side.shape[3])),
+                *(depth, count, Constant(side is key), interpreted),
+            ],
+            options,
         )
-        for level in range(LEVELS)
+        for side in (query, key)
     ]
-
-
-def _metrics(samples: Tensor, query_heads: int, group: int) -> Tensor:
-    """For queries, the covariance of their keys. For keys, the second moment of their queries."""
-    queries, keys = samples[:query_heads].float(), samples[query_heads:].float()
-    keys = keys - keys.mean(1, keepdim=True)
-    of_queries = (queries.mT @ queries).unflatten(0, (-1, group)).sum(1)
-    metrics = torch.cat([(keys.mT @ keys).repeat_interleave(group, 0), of_queries])
-    return metrics / metrics.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-30)[:, None, None]
+    split = [
+        Program(
+            tree.split,
+            heads << level,
+            [samples, floats, order, floats],
+            [*sides, SAMPLES >> level, depth, count, interpreted],
+            options,
+        )
+        for level in range(twigs.bit_length() - 1)
+    ]
+    per_call = [samples, floats, order, floats, pointer(problem.dtype), floats]
+    leaves = Program(tree.leaves, heads * twigs, per_call, [*sides, depth, count, interpreted], options)
+    labelling = [pointer(problem.dtype), floats, pointer(torch.uint8, aligned=False)]
+    label = [side.program(kernels.nearest, labelling, _leaf_count(), card.is_interpreter) for side in (query, key)]
+    return Programs(sample, split, [leaves], label)
 
 
 def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
     """From query and key to the order of each: (batch * heads, length)."""
-    device, length, depth = problem.device, problem.keys, operands_of(problem)[0].depth
-    label_queries, label_keys, *levels = (program.load(card, device) for program in programs(problem, card))
+    device, depth = problem.device, operands_of(problem)[0].depth
+    samplers, splits, (leaves,), labellers = (
+        [program.load(card, device) for program in stage] for stage in programs(problem, card)
+    )
     query_heads = problem.batch * problem.heads
+    sides = (slice(query_heads), slice(query_heads, None))
+
+    def per_head(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(query_heads + problem.batch * problem.kv_heads, *shape, dtype=dtype, device=device)
 
     def group(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        order = torch.arange(SAMPLES, device=device)
-        picked = order * length // SAMPLES
-        samples = torch.cat([query[:, :, picked].flatten(0, 1), key[:, :, picked].flatten(0, 1)])
-        if depth > problem.head_dim:
-            samples = torch.nn.functional.pad(samples, (0, depth - problem.head_dim))
-        samples, heads = samples.contiguous(), len(samples)
-        metrics = _metrics(samples, query_heads, problem.group)
-
-        order = order.repeat(heads, 1)
-        projections = torch.empty_like(order, dtype=torch.float32)
-        for level, project in enumerate(levels):
-            project(samples, metrics, order, projections)
-            order = order.view(heads << level, -1).gather(1, projections.view(heads << level, -1).argsort(1))
-        members = samples.gather(1, order.view(heads, -1, 1).expand_as(samples)).view(heads, LEAVES, -1, depth)
-        centres = members.mean(2, dtype=torch.float32)
-
-        # Measured from the head's mean, so that rounding the axes to 16 bits costs little.
-        mean = centres.mean(1, keepdim=True)
-        axes = ((centres - mean) @ metrics).to(problem.dtype)
-        offsets = (axes * (centres + mean)).sum(2) * -0.5
-        labels = torch.empty(heads, length, dtype=torch.uint8, device=device)
-        label_queries(query, axes, offsets, labels)
-        label_keys(key, axes[query_heads:], offsets[query_heads:], labels[query_heads:])
+        samples, order = per_head(torch.bfloat16, SAMPLES, depth), per_head(torch.int32, SAMPLES)
+        means, moments = per_head(torch.float32, depth), per_head(torch.float32, depth, depth)
+        for sample, tokens, own in zip(samplers, (query, key), sides, strict=True):
+            sample(tokens, samples[own], means[own], moments[own], order[own])
+        projections = per_head(torch.float32, SAMPLES)
+        for split in splits:
+            split(samples, moments, order, projections)
+        axes, offsets = per_head(problem.dtype, _leaf_count(), depth), per_head(torch.float32, _leaf_count())
+        leaves(samples, moments, order, means, axes, offsets)
+        labels = per_head(torch.uint8, problem.keys)
+        for label, tokens, own in zip(labellers, (query, key), sides, strict=True):
+            label(tokens, axes[own], offsets[own], labels[own])
         orders = labels.argsort(dim=1, stable=True)
-        return orders[:query_heads], orders[query_heads:]
+        return orders[sides[0]], orders[sides[1]]
 
     return group

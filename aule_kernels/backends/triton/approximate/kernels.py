@@ -1,9 +1,7 @@
-"""The passes' kernels."""
+"""The kernels that quantise, label, sort and weigh a call's tokens."""
 
 import triton
 import triton.language as tl
-
-POWER_ITERATIONS = tl.constexpr(4)
 
 
 @triton.jit
@@ -16,13 +14,13 @@ def _find_rows(Base, layout, heads, length, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _load_rows(Head, layout, rows, inside, DIM: tl.constexpr, DEPTH: tl.constexpr):
+def load_rows(Head, layout, rows, inside, DIM: tl.constexpr, DEPTH: tl.constexpr):
     columns = tl.arange(0, DEPTH)[None, :]
     return tl.load(Head + rows[:, None] * layout.row + columns * layout.column, inside[:, None] & (columns < DIM), 0.0)
 
 
 @triton.jit
-def _dot(left, right, total, INTERPRETED: tl.constexpr):
+def dot(left, right, total, INTERPRETED: tl.constexpr):
     if INTERPRETED:  # the interpreter cannot multiply bfloat16
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total)
@@ -36,7 +34,7 @@ def quantise(
     """Queries get a scale each. Keys come with their mean, which softmax ignores, and share a scale by the block."""
     head, Head, rows = _find_rows(Source, layout, heads, length, ROWS)
     inside, columns = rows < length, tl.arange(0, DEPTH)
-    values = _load_rows(Head, layout, rows, inside, DIM, DEPTH).to(tl.float32)
+    values = load_rows(Head, layout, rows, inside, DIM, DEPTH).to(tl.float32)
     if Means is not None:
         values = tl.where(
             inside[:, None], values - tl.load(Means + head * DIM + columns, columns < DIM, 0.0)[None, :], 0.0
@@ -55,38 +53,6 @@ def quantise(
 
 
 @triton.jit
-def project(
-    Samples, Metrics, Order, Projections, nodes, size,
-    DEPTH: tl.constexpr, ROWS: tl.constexpr, INTERPRETED: tl.constexpr,
-):  # fmt: skip
-    """Project the `size` samples of one node of a tree on their principal axis, under their head's metric."""
-    head, first = tl.program_id(0) // nodes, tl.program_id(0).to(tl.int64) * size
-    Samples += head.to(tl.int64) * nodes * size * DEPTH
-    columns = tl.arange(0, DEPTH)
-    moments, sums = tl.zeros([DEPTH, DEPTH], tl.float32), tl.zeros([DEPTH], tl.float32)
-    for start in range(0, size, ROWS):
-        slots = start + tl.arange(0, ROWS)
-        rows = tl.load(Order + first + slots, slots < size, 0)
-        samples = tl.load(Samples + rows[:, None] * DEPTH + columns[None, :], (slots < size)[:, None], 0.0)
-        moments = _dot(samples.T, samples, moments, INTERPRETED)
-        sums += tl.sum(samples.to(tl.float32), 0)
-    covariance = moments - sums[:, None] * (sums / size)[None, :]
-    metric = tl.load(Metrics + (head.to(tl.int64) * DEPTH + columns[:, None]) * DEPTH + columns[None, :])
-
-    axis = tl.sum(tl.where(columns[:, None] == columns[None, :], covariance, 0.0), 0)
-    for _ in tl.static_range(POWER_ITERATIONS):
-        axis = tl.sum(covariance * (axis / tl.maximum(tl.max(tl.abs(axis)), 1e-30))[None, :], 1)
-        axis = tl.sum(metric * (axis / tl.maximum(tl.max(tl.abs(axis)), 1e-30))[:, None], 0)
-    axis /= tl.maximum(tl.max(tl.abs(axis)), 1e-30)
-
-    for start in range(0, size, ROWS):
-        slots = start + tl.arange(0, ROWS)
-        rows = tl.load(Order + first + slots, slots < size, 0)
-        samples = tl.load(Samples + rows[:, None] * DEPTH + columns[None, :])
-        tl.store(Projections + first + slots, tl.sum(samples.to(tl.float32) * axis[None, :], 1), slots < size)
-
-
-@triton.jit
 def nearest(
     Source, Axes, Offsets, Labels, layout, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, LEAVES: tl.constexpr, INTERPRETED: tl.constexpr,
@@ -95,8 +61,9 @@ def nearest(
     head, Head, rows = _find_rows(Source, layout, heads, length, ROWS)
     leaves = head * LEAVES + tl.arange(0, LEAVES)
     axes = tl.load(Axes + leaves[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :])
-    closeness = _dot(_load_rows(Head, layout, rows, rows < length, DIM, DEPTH), axes.T, None, INTERPRETED)
-    labels = tl.argmax(closeness + tl.load(Offsets + leaves)[None, :], 1)
+    closeness = dot(load_rows(Head, layout, rows, rows < length, DIM, DEPTH), axes.T, None, INTERPRETED)
+    closeness += tl.load(Offsets + leaves)[None, :]
+    labels = tl.argmax(tl.where(closeness == closeness, closeness, 0.0), 1)  # NaN has no largest
     tl.store(Labels + head * length + rows, labels.to(tl.uint8), rows < length)
 
 
@@ -112,12 +79,57 @@ def permute(
     origins = tl.load(Order + head * length + rows, inside, 0)
     stored = inside[:, None] & (columns < DIM)
     if Means is None:
-        values = _load_rows(SortedHead, sorted_layout, rows, inside, DIM, DEPTH)
+        values = load_rows(SortedHead, sorted_layout, rows, inside, DIM, DEPTH)
         tl.store(Head + origins[:, None] * layout.row + columns * layout.column, values, stored)
     else:
-        values = _load_rows(Head, layout, origins, inside, DIM, DEPTH)
+        values = load_rows(Head, layout, origins, inside, DIM, DEPTH)
         tl.store(SortedHead + rows[:, None] * sorted_layout.row + columns, values, stored)
         pools = tl.min(rows) // POOL + tl.arange(0, ROWS // POOL)[:, None]
         sizes = tl.minimum(length - pools * POOL, POOL)
         means = tl.sum(values.to(tl.float32).reshape(ROWS // POOL, POOL, DEPTH), 1) / sizes
         tl.store(Means + (head * tl.cdiv(length, POOL) + pools) * DIM + columns, means, (sizes > 0) & (columns < DIM))
+
+
+@triton.jit
+def _pool_scores(queries, Keys, first, key_pools, DIM: tl.constexpr, POOLS: tl.constexpr, INTERPRETED: tl.constexpr):
+    pools, columns = first + tl.arange(0, POOLS), tl.arange(0, queries.shape[1])[None, :]
+    keys = tl.load(Keys + pools[:, None] * DIM + columns, (pools < key_pools)[:, None] & (columns < DIM), 0.0)
+    return tl.where((pools < key_pools)[None, :], dot(queries, keys.T, None, INTERPRETED), -float("inf"))
+
+
+@triton.jit
+def weigh(
+    QueryPools, KeyPools, Importance, group, query_pools, key_pools, blocks, scale,
+    DIM: tl.constexpr, DEPTH: tl.constexpr, BLOCKS: tl.constexpr,
+    PER_QUERY_BLOCK: tl.constexpr, PER_KEY_BLOCK: tl.constexpr, INTERPRETED: tl.constexpr,
+):  # fmt: skip
+    """For `BLOCKS` blocks of queries, the attention that their pools pay to each key block's. `scale` is in base 2."""
+    SLOTS: tl.constexpr = 8  # rows for each block of queries: its pools, padded to a power of two
+    POOLS: tl.constexpr = 64  # of keys, at a time
+    tl.static_assert(PER_QUERY_BLOCK <= SLOTS)
+    query_blocks = tl.cdiv(query_pools, PER_QUERY_BLOCK)
+    head = (tl.program_id(0) // tl.cdiv(query_blocks, BLOCKS)).to(tl.int64)
+    first_block = tl.program_id(0) % tl.cdiv(query_blocks, BLOCKS) * BLOCKS
+    slots, columns = tl.arange(0, BLOCKS * SLOTS), tl.arange(0, DEPTH)[None, :]
+    pools = (first_block + slots // SLOTS) * PER_QUERY_BLOCK + slots % SLOTS
+    real = (slots % SLOTS < PER_QUERY_BLOCK) & (pools < query_pools)
+    Queries = QueryPools + (head * query_pools + pools[:, None]) * DIM + columns
+    queries = (tl.load(Queries, real[:, None] & (columns < DIM), 0.0) * scale).to(tl.bfloat16)
+    Keys = KeyPools + head // group * key_pools * DIM
+
+    peak, total = tl.full([BLOCKS * SLOTS], -float("inf"), tl.float32), tl.zeros([BLOCKS * SLOTS], tl.float32)
+    for first in range(0, key_pools, POOLS):
+        scores = _pool_scores(queries, Keys, first, key_pools, DIM, POOLS, INTERPRETED)
+        raised = tl.maximum(peak, tl.max(scores, 1))
+        peak, total = raised, total * tl.exp2(peak - raised) + tl.sum(tl.exp2(scores - raised[:, None]), 1)
+
+    factors, rows = tl.where(real, 1 / total, 0.0), first_block + tl.arange(0, BLOCKS)[:, None]
+    for first in range(0, blocks * PER_KEY_BLOCK, POOLS):
+        scores = _pool_scores(queries, Keys, first, key_pools, DIM, POOLS, INTERPRETED)
+        shares = tl.exp2(scores - peak[:, None]) * factors[:, None]
+        shares = tl.sum(shares.reshape(BLOCKS * SLOTS, POOLS // PER_KEY_BLOCK, PER_KEY_BLOCK), 2)
+        shares = tl.sum(shares.reshape(BLOCKS, SLOTS, POOLS // PER_KEY_BLOCK), 1)
+        own = first // PER_KEY_BLOCK + tl.arange(0, POOLS // PER_KEY_BLOCK)[None, :]
+        tl.store(
+            Importance + (head * query_blocks + rows) * blocks + own, shares, (rows < query_blocks) & (own < blocks)
+        )

@@ -19,12 +19,12 @@ from aule_kernels.backends.triton.approximate.int8 import Prepare
 from aule_kernels.backends.triton.approximate.operands import Operand, dense_strides, operands_of
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import KEY_BLOCK, QUERY_BLOCK, Aids, Dense, Mode
-from aule_kernels.backends.triton.program import Program, layout, pointer
+from aule_kernels.backends.triton.program import Constant, Launch, Program, layout, pointer
 from aule_kernels.problem import Mask, Problem, Tensors
 
 # Importance is judged between small pools, so that a few unusual tokens, such as text among pixels, get a vote.
 QUERY_POOL, KEY_POOL = 32, 16
-MAX_POOL_SCORES = 2**26  # at once
+WEIGHED_BLOCKS = 8  # of queries, by one thread block
 
 
 class Geometry(NamedTuple):
@@ -86,19 +86,25 @@ def programs(problem: Problem, geometry: Geometry) -> list[Program]:
     ]
 
 
-def choose_blocks(query_pools: Tensor, key_pools: Tensor, geometry: Geometry, scale: float, group: int) -> Tensor:
+def importance_program(problem: Problem, geometry: Geometry, card: Card) -> Program:
+    pools = (triton.cdiv(problem.keys, size) for size in (QUERY_POOL, KEY_POOL))
+    sizes = (problem.head_dim, operands_of(problem)[0].depth, WEIGHED_BLOCKS)
+    constants = (*sizes, QUERY_BLOCK // QUERY_POOL, KEY_BLOCK // KEY_POOL, card.is_interpreter)
+    return Program(
+        kernels.weigh,
+        problem.batch * problem.heads * triton.cdiv(geometry.query_blocks, WEIGHED_BLOCKS),
+        [pointer(torch.float32), pointer(torch.bfloat16), pointer(torch.float32)],
+        [problem.group, *pools, geometry.blocks, problem.scale * math.log2(math.e), *map(Constant, constants)],
+        {"num_warps": 4, "num_stages": 1 if card.is_amd else 3},
+    )
+
+
+def choose_blocks(weigh: Launch, query_pools: Tensor, key_pools: Tensor, geometry: Geometry) -> Tensor:
     """(heads, query blocks, kept): the key blocks that take most of the attention of a query block's pools."""
-    per_query_block, per_key_block = QUERY_BLOCK // QUERY_POOL, KEY_BLOCK // KEY_POOL
-    # Centred, which softmax ignores, so that bf16 can hold the scores.
-    keys = (key_pools - key_pools.mean(1, keepdim=True)).bfloat16().repeat_interleave(group, 0)
-    queries = (query_pools * scale).bfloat16()
-    step = max(MAX_POOL_SCORES // (queries.shape[1] * keys.shape[1]), 1)
-    chosen = []
-    for some_queries, some_keys in zip(queries.split(step), keys.split(step), strict=True):
-        shares = (some_queries @ some_keys.mT).softmax(2)[None, :, :, : geometry.blocks * per_key_block]
-        importance = torch.nn.functional.avg_pool2d(shares, (per_query_block, per_key_block), ceil_mode=True)[0]
-        chosen.append(importance.topk(geometry.kept, sorted=False).indices)
-    return torch.cat(chosen)
+    importance = query_pools.new_empty(len(query_pools), geometry.query_blocks, geometry.blocks)
+    # Centred, which softmax ignores, so that bf16 can hold the keys.
+    weigh(query_pools, (key_pools - key_pools.mean(1, keepdim=True)).bfloat16(), importance)
+    return importance.topk(geometry.kept, sorted=False).indices
 
 
 def _routes(chosen: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
@@ -123,6 +129,7 @@ def prepare(dense: Prepare, problem: Problem, card: Card, sparsity: float) -> De
     device, geometry = problem.device, Geometry.of(problem.keys, sparsity)
     inner, group = listed(problem, geometry), grouping.prepare(problem, card)
     *sorters, put_back = (program.load(card, device) for program in programs(problem, geometry))
+    weigh = importance_program(problem, geometry, card).load(card, device)
     attend = dense(inner, card, geometry.mode)
 
     def sort(index: int, tokens: Tensor, order: Tensor, pool: int) -> tuple[Tensor, Tensor]:
@@ -140,9 +147,7 @@ def prepare(dense: Prepare, problem: Problem, card: Card, sparsity: float) -> De
             query, query_pools = sort(0, tensors.query, query_order, QUERY_POOL)
             key, key_pools = sort(1, tensors.key, key_order, KEY_POOL)
             value, _ = sort(2, tensors.value, key_order, KEY_BLOCK)
-            bias, lists = _routes(
-                choose_blocks(query_pools, key_pools, geometry, problem.scale, problem.group), geometry
-            )
+            bias, lists = _routes(choose_blocks(weigh, query_pools, key_pools, geometry), geometry)
             sorted_out, _ = attend(Tensors(query, key, value, bias), Aids(lists=lists))
             out = new_output(problem)
             put_back(out, sorted_out, query_order, None)
