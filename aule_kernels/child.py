@@ -36,7 +36,8 @@ def can_start() -> bool:
 def run(code: str, request: object, seconds: float, while_waiting: Callable[[], None] = lambda: None) -> Any:
     """`code` reads `request` and sets `answer`. Both travel as JSON."""
     # ComfyUI loads this package without putting it on the path.
-    path = [str(Path(__file__).resolve().parent.parent), *map(str, sys.path)]
+    home, path = str(Path(__file__).parent.parent), list(map(str, sys.path))
+    path = path if home in path else [home, *path]
     command = [sys.executable, "-c", _FRAME, json.dumps(path), code, json.dumps(request)]
     deadline, hidden = time.monotonic() + seconds, getattr(subprocess, "CREATE_NO_WINDOW", 0)
     with tempfile.TemporaryFile() as output:

@@ -132,7 +132,7 @@ def best_times(timers: Mapping[str, Callable[[int], float]]) -> dict[str, float]
             calls = min(max(int(TURN_SECONDS / max(best[name], 1e-9)), 1), MAX_TURN_CALLS)
             best[name] = min(best[name], timers[name](calls))
         # One that is far behind, and slow to time, is not worth more turns.
-        hopeless = math.inf if lap == 0 else max(2 * min(best.values()), TURN_SECONDS)
+        hopeless = math.inf if lap == 0 else max(2 * min(best.values()), RACE_SECONDS / 4)
         running = [name for name in running if best[name] < hopeless]
         deadline = min(deadline, time.perf_counter() + RACE_SECONDS)
         if len(running) < 2 or (lap > 1 and time.perf_counter() > deadline):
