@@ -33,10 +33,10 @@ OUTPUTS = {
 }
 SIZES = {
     "CLIPTextEncode": (320, 130),
-    "AuleAttentionReport": (620, 220),
+    "AuleAttentionReport": (720, 240),
     "AuleAttentionCompare": (620, 300),
-    "SaveImage": (620, 400),
-    "SaveAnimatedWEBP": (620, 400),
+    "SaveImage": (720, 400),
+    "SaveAnimatedWEBP": (720, 400),
     "PreviewImage": (620, 560),
     "Note": (320, 190),
 }
@@ -137,7 +137,7 @@ def sample(
     widgets = {"seed": SEED, "steps": steps, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     latent = flow.add(2, "KSampler", **links, **widgets)
     flow.add(3, "AuleAttentionReport", latent=latent)
-    vae = flow.add(1, "AuleVAEPatch", vae=vae, **SETTINGS | CHECKS)
+    vae = flow.add(2, "AuleVAEPatch", vae=vae, **SETTINGS | CHECKS)
     return flow.add(2, "VAEDecode", samples=latent, vae=vae)
 
 

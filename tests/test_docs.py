@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import runpy
 from pathlib import Path
 
 import diffusers
@@ -37,6 +38,11 @@ def test_examples_run(name):
 def test_links(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_charts_show_the_tables():
+    for name, drawing in runpy.run_path(str(ROOT / "scripts/build_charts.py"))["charts"]().items():
+        assert (ROOT / "docs/images" / name).read_text() == drawing
 
 
 def test_every_setting_is_documented():
