@@ -1,5 +1,6 @@
 import ctypes
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import pytest
 VULKAN_TOOLS = Path(__file__).parent.parent / ".cache/vulkan"
 for library in sorted(VULKAN_TOOLS.glob("loader/*")):
     ctypes.CDLL(str(library.resolve()))
+# Two workers share the cores, so an idle thread that spins takes the other's time.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
 
 import torch
 
@@ -33,10 +36,21 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the exhaustive sweeps, not a sample of them")
 
 
+def is_sampled(item):
+    """Triton's interpreter is slow, so it runs each case in one of the dtypes, chosen by the case's name."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    target, dtype = given.get("target"), given.get("dtype")
+    if dtype and target and target.slow and target.backend == "triton":
+        dtypes = [torch.float16, torch.bfloat16] + [torch.float32] * ("approximate" not in item.path.name)
+        case = item.name.replace(str(dtype).removeprefix("torch."), "")
+        return dtype == dtypes[zlib.crc32(case.encode()) % len(dtypes)]
+    return not item.get_closest_marker("full")
+
+
 def pytest_collection_modifyitems(config, items):
-    unwanted = [item for item in items if item.get_closest_marker("full") and not config.getoption("--full")]
-    config.hook.pytest_deselected(items=unwanted)
-    items[:] = [item for item in items if not item.get_closest_marker("full") or config.getoption("--full")]
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_sampled(item)])
+        items[:] = filter(is_sampled, items[:])
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

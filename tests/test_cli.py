@@ -12,6 +12,7 @@ import torch
 import transformers
 from PIL import Image
 from support.comfyui import ROOT, copy_project
+from support.contract import GPU
 from support.families import FAMILIES
 
 import aule_kernels as aule
@@ -151,8 +152,9 @@ def test_the_demo_runs_outside_the_checkout(source, tmp_path):
 
     assert run("-c", "import aule_kernels; print(aule_kernels.__file__)").startswith(str(site))
     command = [site / "bin/aule"] if source == "wheel" else ["-m", "aule_kernels"]
-    printed = run(*command, "demo", "--steps=2", "--backend=vulkan", AULE_VULKAN_MAX_HEAD_DIM="256")
-    assert "18 attention calls: vulkan 18" in printed
+    flags, backend = (["--backend=vulkan"], "vulkan") if source == "wheel" else ([], "triton" if GPU else "cpu")
+    printed = run(*command, "demo", "--steps=2", *flags, AULE_VULKAN_MAX_HEAD_DIM="256")
+    assert f"18 attention calls: {backend} 18" in printed
     assert float(printed.split("stock attention: ")[1].split()[0]) < 0.1
     assert Image.open(tmp_path / "aule-demo.png").size == (512, 512)
 

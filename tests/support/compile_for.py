@@ -92,8 +92,8 @@ def approximate_programs():
 
 
 results = []
-families = [hopper_programs()] * card.is_hopper + [portable_programs()] * ("--hopper" not in sys.argv)
-families += [approximate_programs()]
+families = [hopper_programs()] * card.is_hopper
+families += [portable_programs(), approximate_programs()] * ("--hopper" not in sys.argv)
 for name, dtype, program in itertools.chain(*families):
     compiled = program.compile(card)
     uses_matrices = bool(MATRIX_INSTRUCTION.search(compiled.asm["amdgcn" if card.is_amd else "ptx"]))
