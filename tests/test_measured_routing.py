@@ -116,11 +116,12 @@ def test_the_replaced_attention_is_a_candidate(fastest, clock):
     torch.testing.assert_close(out, torch_sdpa(*QKV))
 
 
-def test_a_host_that_cannot_take_a_slice_loses(clock, monkeypatch):
+def test_a_host_that_cannot_take_a_slice_loses_with_a_warning(clock, monkeypatch, caplog):
     monkeypatch.setattr(race, "_CPU_THREAD_SLICE_FLOPS", 1e3)
     with aule.record() as report:
         aule.Host.attention(*QKV, replaced=lambda query, *_: query.view(QKV[0].shape))
     assert report.calls == {"cpu": 1}
+    assert caplog.text.count("host/replaced could not be timed (RuntimeError") == 1
 
 
 def test_a_host_that_calls_aule_is_not_counted_while_it_is_timed(clock):

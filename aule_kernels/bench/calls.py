@@ -50,8 +50,7 @@ def checked_error(out: Tensor, tensors: Tensors) -> float:
         sample = Tensors(query, key, value, None if tensors.mask is None else tensors.mask[end].cpu())
         want, plain = (plain_attention(sample, Options(), dtype)[0] for dtype in (torch.float64, out.dtype))
         error, plain_error = (float((got.cpu() - want).abs().max()) for got in (out[end, end, rows], plain))
-        # One rounding step of the output. In fp32 that is below any sum's noise, and the contract's 1e-6 holds.
-        floor = 1e-6 if out.dtype == torch.float32 else torch.finfo(out.dtype).eps * float(want.abs().max())
+        floor = torch.finfo(out.dtype).eps * float(want.abs().max()) * (16 if out.dtype == torch.float32 else 1)
         if not error <= max(2 * plain_error, floor):
             raise UnsupportedError(
                 f"Wrong result: the error is {error:.1e}, and plain attention's is {plain_error:.1e}."

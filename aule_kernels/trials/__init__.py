@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from aule_kernels import cache, routing
 from aule_kernels.backends.base import Kernel
-from aule_kernels.errors import UnsupportedError, is_out_of_memory
+from aule_kernels.errors import UnsupportedError, is_out_of_memory, say_once, summarise
 from aule_kernels.problem import Options, Problem, Tensors, describe
 from aule_kernels.routing import HOST, Choice, Explanation
 from aule_kernels.scope import entered
@@ -94,6 +95,7 @@ def _race(
         except Exception as error:
             # A rival that lacks the memory has lost. So has another pack's attention that needs the whole call.
             if choice.backend == HOST or (is_out_of_memory(error) and choice is not choices[0]):
+                say_once(logging.WARNING, f"{choice.label} could not be timed ({summarise(error)}), so another runs.")
                 return math.inf
             raise _Blame(choice, error) from None
 
