@@ -148,7 +148,7 @@ def test_external_memory_makes_no_host_copy(external):
 def test_a_video_in_split_submits(submits):
     tensors = parse("wan_self").tensors(torch.device("cuda", 0))
     assert calls.checked_error(MATRIX.run(tensors, Options())[0], tensors) < 1e-3
-    assert len(submits) >= parse("wan_self").flops / 100e9
+    assert len(submits) >= parse("wan_self").flops / 400e9
 
 
 def test_wide_heads_fall_back_and_the_log_says_so_once(caplog):

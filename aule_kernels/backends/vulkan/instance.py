@@ -12,7 +12,9 @@ from aule_kernels.backends.vulkan.api import ffi, lib, struct, vk
 
 VULKAN_1_1, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 1, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")
-_SUBMIT_FLOPS = {"discrete": 100e9}
+# By kind, and whether it has matrices: some tenths of a second on the slowest such GPU. No less, because a large
+# GPU stands part idle at the end of each submit.
+_SUBMIT_FLOPS = {("discrete", True): 400e9, ("discrete", False): 100e9}
 _SMALL_GPU_SUBMIT_FLOPS = 10e9
 _COMPONENTS = {torch.float16: vk.VK_COMPONENT_TYPE_FLOAT16_KHR, torch.bfloat16: api.BFLOAT16_COMPONENT}
 
@@ -127,7 +129,7 @@ def _describe(index: int, physical: Any) -> Adapter | None:
         max_workgroups=facts.limits.maxComputeWorkGroupCount[0],
         lanes=_properties(physical, "Vulkan13Properties").minSubgroupSize if has_matrices else 0,
         matrix_shapes=_matrix_shapes(physical, extensions) if has_matrices else (),
-        submit_flops=_SUBMIT_FLOPS.get(kind, _SMALL_GPU_SUBMIT_FLOPS),
+        submit_flops=_SUBMIT_FLOPS.get((kind, has_matrices), _SMALL_GPU_SUBMIT_FLOPS),
     )
 
 

@@ -12,7 +12,7 @@ CALL_FORMAT = "<6Iif3I"  # the push constants in common.glsl
 FEW_KEYS = 128
 
 _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# Timed on an H200. Wide heads leave no registers for prefetching, and more keys share each chunk of queries.
+# Timed on an H100. Wide heads leave no registers for prefetching keys, and more keys share each chunk of queries.
 _WIDE_ON_NVIDIA = (128, 8, 512, False)
 
 

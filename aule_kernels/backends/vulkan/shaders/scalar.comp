@@ -47,7 +47,8 @@ const uint QUERY_LOADS = (ROWS * CHUNK_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 const uint KEY_LOADS = (KEYS * CHUNK_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 const uint VALUE_LOADS = (VALUE_KEYS * SLICE_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 
-// With PREFETCH, the next chunk waits in registers, so that its trip from memory overlaps the arithmetic on this one.
+// The next values wait in registers, so that their trip from memory overlaps the arithmetic on these.
+// With PREFETCH, so does the next chunk of queries and keys.
 uvec4 next_queries[QUERY_LOADS], next_keys[KEY_LOADS], next_values[VALUE_LOADS];
 
 // Rows past the end repeat the last one. Their scores are masked, or their results dropped.
@@ -125,7 +126,7 @@ void main() {
                 }
             }
         }
-        if (PREFETCH) fetch_values(place, first_key, slice);
+        fetch_values(place, first_key, slice);
 
         [[unroll]] for (uint k = 0; k < OWN_KEYS; k++)
             [[unroll]] for (uint r = 0; r < 4; r++) scores[k][r] = scaled(scores[k][r]);
@@ -151,12 +152,17 @@ void main() {
             tiles[WEIGHT_AT + (x + k * ACROSS) * WEIGHT_STRIDE + y] = scores[k];
         }
 
+        // In fp32, the rounding of one long sum would show. So a tile is summed alone, and then added.
+        vec4 earlier[4][OWN_COLUMNS];
+        if (DTYPE == 0) {
+            [[unroll]] for (uint r = 0; r < 4; r++)
+                [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) earlier[r][c] = sums[r][c], sums[r][c] = vec4(0.0);
+        }
         [[dont_unroll]] for (uint first = 0; first < KEYS; first += VALUE_KEYS) {
-            if (!PREFETCH) fetch_values(place, first_key + first, slice);
             if (first > 0) barrier();
             stage_values();
             barrier();
-            if (PREFETCH) fetch_values(place, first_key + first + VALUE_KEYS, slice);
+            fetch_values(place, first_key + first + VALUE_KEYS, slice);
             [[unroll]] for (uint k = 0; k < VALUE_KEYS; k++) {
                 vec4 weights = tiles[WEIGHT_AT + (first + k) * WEIGHT_STRIDE + y];
                 [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) {
@@ -164,6 +170,10 @@ void main() {
                     [[unroll]] for (uint r = 0; r < 4; r++) sums[r][c] = fma(vec4(weights[r]), value, sums[r][c]);
                 }
             }
+        }
+        if (DTYPE == 0) {
+            [[unroll]] for (uint r = 0; r < 4; r++)
+                [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) sums[r][c] += earlier[r][c];
         }
         if (PREFETCH) fetch_chunk(place, first_key + KEYS, 0);
     }
