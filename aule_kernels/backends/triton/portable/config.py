@@ -69,9 +69,9 @@ _FORWARD_ROOMY = {
     512: Tile(64, 32, 4, 2),
 }
 _FORWARD_TIGHT = {64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2), 512: Tile(64, 32, 4, 1)}
-_QUERY_GRAD_ROOMY = {64: Tile(64, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 2)}
+_QUERY_GRAD_ROOMY = {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 2)}
 _QUERY_GRAD_TIGHT = {64: Tile(64, 64, 4, 2), 128: Tile(64, 32, 4, 2), 256: Tile(32, 16, 4, 1)}
-_KEY_GRAD_ROOMY = {64: Tile(64, 64, 4, 3), 128: Tile(64, 128, 8, 3), 256: Tile(32, 64, 8, 2)}
+_KEY_GRAD_ROOMY = {64: Tile(64, 64, 4, 3), 128: Tile(32, 64, 4, 4), 256: Tile(32, 64, 8, 2)}
 _KEY_GRAD_TIGHT = {64: Tile(32, 64, 4, 2), 128: Tile(32, 64, 4, 2), 256: Tile(16, 32, 4, 1)}
 _TABLES = {
     "forward": (_FORWARD_ROOMY, _FORWARD_TIGHT),
@@ -81,6 +81,9 @@ _TABLES = {
 # Cross-attention to a prompt is bound by memory, and wants many small thread blocks.
 FEW_KEYS = 128
 _FEW_KEYS_TILE = Tile(64, 32, 4, 2)
+# Where two tiles of different swizzles take turns at one address, ptxas 12.8 builds a wgmma descriptor from
+# registers that it has not set, and the result is wrong. A tile under 64 rows gets the older instruction.
+WITHOUT_WGMMA = Tile(32, 32, 2, 2)
 
 
 def first_tile(kernel: str, card: Card, padded_dim: int, itemsize: int, keys: int, mask_rows: bool) -> Tile:

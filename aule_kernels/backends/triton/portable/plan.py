@@ -13,7 +13,7 @@ from aule_kernels.backends.base import Backward, Gradients, Result, Upstream, ne
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward
-from aule_kernels.backends.triton.portable.config import Config, Rule, Shape, Tile, first_tile, shrinking
+from aule_kernels.backends.triton.portable.config import WITHOUT_WGMMA, Config, Rule, Shape, Tile, first_tile, shrinking
 from aule_kernels.backends.triton.program import Constant, Launch, Layout, PerCall, Program, layout, pointer
 from aule_kernels.problem import UNBOUNDED, Problem, Strides, Tensors, strides_like
 
@@ -142,9 +142,20 @@ PROGRAMS: dict[str, Callable[[Problem, Card, Tile], Program]] = {
 }
 
 
+def _swizzles_differ(problem: Problem, mode: Mode) -> bool:
+    """Hopper swizzles a tile in shared memory by the bytes along its dense side, up to 128."""
+    if any(strides[3] != 1 for strides in (problem.query_strides, problem.key_strides, problem.value_strides)):
+        return True
+    size = problem.dtype.itemsize
+    row_bytes = (_padded(problem.head_dim) * (1 if mode.int8 else size), _padded(problem.value_dim) * size)
+    return min(row_bytes[0], 128) != min(row_bytes[1], 128)
+
+
 def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -> Tile:
     padded_dim = _padded(max(problem.head_dim, problem.value_dim))
     tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
+    if card.is_hopper and problem.dtype.itemsize == 2 and _swizzles_differ(problem, mode):
+        tile = WITHOUT_WGMMA
     if mode.listed:  # 64 divides a block of queries
         tile = tile._replace(rows=min(tile.rows, 64), warps=4)
     return tile if mode == EXACT else tile._replace(keys=min(tile.keys, KEY_BLOCK))
