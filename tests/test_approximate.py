@@ -1,5 +1,6 @@
 """int8 and sparse attention."""
 
+import dataclasses
 import math
 
 import pytest
@@ -102,9 +103,33 @@ def test_sparse_does_not_hide_a_nan_and_still_places_every_token(target):
     tensors = target.moved(inputs(torch.bfloat16, 600, 600, 24))
     tensors.key[0, 0, 0, 3] = math.nan
     problem = describe(tensors, Options(), False)
-    for order in grouping.prepare(problem, card_of(problem.device))(*tensors[:2]):
+    for order in grouping.prepare(problem, card_of(problem.device))(*tensors[:2])[:2]:
         assert order[0].sort().values.tolist() == list(range(600))
     assert approximate(target, tensors, sparsity=0.8).isnan().all()
+
+
+@pytest.mark.parametrize("target", [target_param(PORTABLE)])
+@pytest.mark.parametrize("length", [640, 40000])
+def test_the_most_important_blocks_are_chosen_whatever_the_ties(target, length):
+    problem, geometry = (
+        describe(target.moved(inputs(torch.float16, length, length, 8)), Options(), False),
+        sparse.Geometry.of(length, 0.7),
+    )
+    (_, blocks, leftover, kept, front), card = geometry, card_of(problem.device)
+    importance = torch.stack(
+        [torch.rand(blocks), torch.randint(3, (blocks,)) / 2, torch.zeros(blocks), torch.rand(blocks)]
+    )
+    importance[3, ::2] = -math.nan
+    bias, lists = torch.zeros(4, front), torch.zeros(4, 2 + front // 64 + kept, dtype=torch.int32)
+    arguments = [each.to(target.device) for each in (importance, bias, lists)]
+    choose = dataclasses.replace(sparse.ranking_programs(problem, geometry, card)[1], blocks=4)
+    choose.load(card, problem.device)(*arguments)
+    best = importance.nan_to_num(2).argsort(descending=True, stable=True)[:, :kept].sort().values
+    want = torch.tensor([math.log(64)] * blocks + [0] * leftover + [-math.inf] * (front - blocks - leftover))
+    torch.testing.assert_close(arguments[1].cpu(), want.repeat(4, 1).scatter(1, best, -math.inf))
+    assert arguments[2].tolist() == [
+        [front // 64, kept, *range(front // 64), *row] for row in (best + front // 64).tolist()
+    ]
 
 
 def tiled_reference(tensors, orders, chosen):
@@ -122,14 +147,16 @@ def tiled_reference(tensors, orders, chosen):
 
 @both_kernels
 def test_routing_and_pooling_match_a_tiled_reference(target, monkeypatch):
-    seen, choose = [], sparse.choose_blocks
-    monkeypatch.setattr(sparse, "choose_blocks", lambda *given: seen.append(choose(*given)) or seen[0])
+    seen = []
+    monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
     tensors = clustered(torch.float16, 1000, heads=2)
     got, moved = approximate(target, tensors, sparsity=0.8), target.moved(tensors)
     problem = describe(moved, Options(), False)
-    query_orders, (key_order,) = (each.cpu() for each in grouping.prepare(problem, card_of(problem.device))(*moved[:2]))
-    assert seen[0].shape == (2, 6, 3)  # a fifth of 15 blocks
-    for head, (order, chosen) in enumerate(zip(query_orders, seen[0].cpu(), strict=True)):
+    query_orders, (key_order,), _ = (t.cpu() for t in grouping.prepare(problem, card_of(problem.device))(*moved[:2]))
+    (lists,) = seen[0].lists.cpu().long()
+    assert lists.shape == (2, 6, 6)
+    assert (lists[..., :3] == torch.tensor([1, 3, 0])).all()  # the front, and a fifth of 15 blocks
+    for head, (order, chosen) in enumerate(zip(query_orders, lists[..., 3:] - 1, strict=True)):
         own = (tensors.query[0, head], tensors.key[0, 0], tensors.value[0, 0])
         assert order.sort().values.equal(torch.arange(1000))
         assert error(got[0, head], tiled_reference(own, (order, key_order), chosen)) < 2e-3

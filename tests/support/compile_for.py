@@ -3,6 +3,7 @@
 python compile_for.py ARCH [--full]. A process of its own: the tests' Triton is in interpreter mode.
 """
 
+import dataclasses
 import itertools
 import json
 import re
@@ -52,6 +53,11 @@ def portable_programs():
                 if dtype == torch.float32 and not full and card.arch not in LEAST_SHARED_MEMORY:
                     call = problem(dtype, 16, training=kernel != "forward", **kind)
                 yield f"{kernel} {tile} {call}", dtype, plan.PROGRAMS[kernel](call, card, tile)
+    if card.is_hopper:
+        for changes in ({"value_dim": 32}, {"key_strides": (2**22, 128, 1024, 2)}):
+            call = dataclasses.replace(problem(torch.float16, 64, training=True), **changes)
+            for kernel, build in plan.PROGRAMS.items():
+                yield f"{kernel} {changes}", call.dtype, build(call, card, plan.choose_tile(kernel, call, card))
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
     for kernel, build in plan.PROGRAMS.items() if full or card.is_hopper else ():
         yield f"{kernel} {extras}", torch.float16, build(extras, card, plan.choose_tile(kernel, extras, card))
@@ -72,12 +78,13 @@ def hopper_programs():
 def approximate_programs():
     call = problem(torch.bfloat16, 128)
     geometry = sparse.Geometry.of(call.keys, 0.8)
-    yield from (("grouping", call.dtype, stage[0]) for stage in grouping.programs(call, card))
-    yield "importance", call.dtype, sparse.importance_program(call, geometry, card)
-    yield from (("a pass", torch.float32, each) for each in (*int8.programs(call), *sparse.programs(call, geometry)))
-    listed = sparse.listed(call, geometry)
-    modes = [(int8.quantised(call), Mode(int8=True)), (listed, geometry.mode)]
-    modes += [(int8.quantised(listed), geometry.mode._replace(int8=True))]
+    sample, *stages = (stage[0] for stage in grouping.programs(call, card))
+    weigh, choose = sparse.ranking_programs(call, geometry, card)
+    yield from ((each.kernel.__name__, call.dtype, each) for each in (*stages, weigh))
+    sorters = [each for quantised in (False, True) for each in sparse.sorting_programs(call, geometry, card, quantised)]
+    yield from (("a pass", torch.float32, each) for each in (sample, choose, *int8.programs(call), *sorters))
+    modes = [(int8.quantised(call), Mode(int8=True))]
+    modes += [(sparse.listed(call, geometry, quantised), geometry.mode(quantised)) for quantised in (False, True)]
     modes += [(int8.quantised(problem(torch.float16, 40, mask="keys")), Mode(int8=True))] * full
     for inner, mode in modes:
         yield (
@@ -97,5 +104,8 @@ families += [portable_programs(), approximate_programs()] * ("--hopper" not in s
 for name, dtype, program in itertools.chain(*families):
     compiled = program.compile(card)
     uses_matrices = bool(MATRIX_INSTRUCTION.search(compiled.asm["amdgcn" if card.is_amd else "ptx"]))
+    if program.kernel.__module__.split(".")[-2] != "hopper" and "wgmma" in compiled.asm.get("ptx", ""):
+        swizzles = set(re.findall(r"swizzlingByteWidth = (\d+)", compiled.asm["ttgir"]))
+        assert len(swizzles) == 1, f"ptxas may miscompile {name}: see WITHOUT_WGMMA"
     results.append({"name": name, "shared": compiled.metadata.shared, "matrices": uses_matrices or dtype.itemsize == 4})
 print(json.dumps({"triton": triton.__version__, "programs": results}))

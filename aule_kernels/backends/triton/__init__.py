@@ -68,12 +68,11 @@ class PortableKernel(Kernel):
         from aule_kernels.backends.triton.approximate import int8, sparse
 
         card, applied = card_of(problem.device), self.approximation(problem, settings).applied
-        dense = functools.partial(int8.prepare, self.prepare_dense) if "int8" in applied else self.prepare_dense
-        return (
-            sparse.prepare(dense, problem, card, settings.sparsity)
-            if "sparse" in applied
-            else dense(problem, card, EXACT)
-        )
+        if "sparse" in applied:
+            return sparse.prepare(self.prepare_dense, problem, card, settings.sparsity, "int8" in applied)
+        if "int8" in applied:
+            return int8.prepare(self.prepare_dense, problem, card)
+        return self.prepare_dense(problem, card, EXACT)
 
     def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
         from aule_kernels.backends.triton.portable import plan

@@ -162,16 +162,19 @@ class Program:
         with _compile_lock, torch.cuda.device(device):
             if key not in _compiled:
                 _compiled[key] = self.compile(card)
-            run = _compiled[key][self.blocks, 1, 1]
-        index = device.index
+            kernel = _compiled[key]
+            kernel[self.blocks, 1, 1]  # loads it, or raises OutOfResources
+        # What `kernel[grid]` would call, less the profilers' hooks, which cost as much as the launch.
+        run, index, blocks = kernel.run, device.index, self.blocks
+        handles = (kernel.function, kernel.packed_metadata, None, None, None)
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
         def launch(*arguments: Any) -> None:
             if current_device() == index:
-                run(*arguments, *fixed, stream=current_stream(index))
+                run(blocks, 1, 1, current_stream(index), *handles, *arguments, *fixed)
             else:
                 with torch.cuda.device(index):
-                    run(*arguments, *fixed, stream=current_stream(index))
+                    run(blocks, 1, 1, current_stream(index), *handles, *arguments, *fixed)
 
         return launch
 

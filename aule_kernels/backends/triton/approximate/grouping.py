@@ -18,12 +18,14 @@ from aule_kernels.backends.triton.program import Constant, Program, layout, poin
 from aule_kernels.problem import Problem
 
 SAMPLES = 2048
+LABELLED_ROWS = 512  # by one thread block, which reads the leaves once
 
 
 class Programs(NamedTuple):
     """In the order in which they run. A pair is for queries and for keys."""
 
     sample: list[Program]
+    metric: list[Program]
     split: list[Program]  # one for each level above the twigs
     leaves: list[Program]
     label: list[Program]
@@ -35,45 +37,43 @@ def _leaf_count() -> int:
 
 def programs(problem: Problem, card: Card) -> Programs:
     query, key, _ = operands_of(problem)
-    floats, samples, order = pointer(torch.float32), pointer(torch.bfloat16), pointer(torch.int32)
+    floats, halves, order = pointer(torch.float32), pointer(torch.bfloat16), pointer(torch.int32)
     heads, twigs = problem.batch * (problem.heads + problem.kv_heads), SAMPLES // tree.TWIG.value
-    sides = [problem.batch * problem.heads, problem.group]
-    depth, count, interpreted = Constant(query.depth), Constant(SAMPLES), Constant(card.is_interpreter)
-    options = {"num_warps": 8, "num_stages": 1 if card.is_amd else 3}
+    sizes = [Constant(query.depth), Constant(SAMPLES)]
+    constants = [*sizes, Constant(card.is_interpreter)]
+    options = {"num_warps": 8, "num_stages": 3 if card.is_hopper else 1}
     sample = [
         Program(
             tree.sample,
-            side.shape[0] * side.shape[1],
-            [pointer(side.dtype, side.aligned), samples, floats, floats, order],
-            [
-                *(layout(side.strides, side.dtype), *side.shape[1:3], Constant(side.shape[3])),
-                *(depth, count, Constant(side is key), interpreted),
-            ],
+            side.shape[0] * side.shape[1] * SAMPLES // tree.ROWS.value,
+            [pointer(side.dtype, side.aligned), halves, floats, order],
+            [layout(side.strides, side.dtype), *side.shape[1:3], Constant(side.shape[3]), *sizes],
             options,
         )
         for side in (query, key)
     ]
+    sides = [problem.batch * problem.heads, problem.group]
+    metric = Program(tree.metric, heads, [halves, floats, halves], [*sides, *constants], options)
+    # Its loads go through the order, which takes two stages a tile; and two thread blocks must fit a processor.
+    indirect = options | {"num_stages": 5, "maxnreg": 128} if card.is_hopper else options
     split = [
-        Program(
-            tree.split,
-            heads << level,
-            [samples, floats, order, floats],
-            [*sides, SAMPLES >> level, depth, count, interpreted],
-            options,
-        )
+        Program(tree.split, heads << level, [halves, halves, order, floats], [SAMPLES >> level, *constants], indirect)
         for level in range(twigs.bit_length() - 1)
     ]
-    per_call = [samples, floats, order, floats, pointer(problem.dtype), floats]
-    leaves = Program(tree.leaves, heads * twigs, per_call, [*sides, depth, count, interpreted], options)
+    per_call = [halves, halves, order, floats, pointer(problem.dtype), floats]
+    leaves = Program(tree.leaves, heads * twigs, per_call, constants, options)
     labelling = [pointer(problem.dtype), floats, pointer(torch.uint8, aligned=False)]
-    label = [side.program(kernels.nearest, labelling, _leaf_count(), card.is_interpreter) for side in (query, key)]
-    return Programs(sample, split, [leaves], label)
+    label = [
+        side.program(kernels.nearest, labelling, _leaf_count(), card.is_interpreter, rows=LABELLED_ROWS)
+        for side in (query, key)
+    ]
+    return Programs(sample, [metric], split, [leaves], label)
 
 
-def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """From query and key to the order of each: (batch * heads, length)."""
+def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+    """From query and key to the order of each, (batch * heads, length), and a point near the keys' mean."""
     device, depth = problem.device, operands_of(problem)[0].depth
-    samplers, splits, (leaves,), labellers = (
+    samplers, (metric,), splits, (leaves,), labellers = (
         [program.load(card, device) for program in stage] for stage in programs(problem, card)
     )
     query_heads = problem.batch * problem.heads
@@ -82,20 +82,21 @@ def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Te
     def per_head(dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(query_heads + problem.batch * problem.kv_heads, *shape, dtype=dtype, device=device)
 
-    def group(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    def group(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         samples, order = per_head(torch.bfloat16, SAMPLES, depth), per_head(torch.int32, SAMPLES)
-        means, moments = per_head(torch.float32, depth), per_head(torch.float32, depth, depth)
+        centres, metrics = per_head(torch.float32, depth), per_head(torch.bfloat16, depth, depth)
         for sample, tokens, own in zip(samplers, (query, key), sides, strict=True):
-            sample(tokens, samples[own], means[own], moments[own], order[own])
+            sample(tokens, samples[own], centres[own], order[own])
+        metric(samples, centres, metrics)
         projections = per_head(torch.float32, SAMPLES)
         for split in splits:
-            split(samples, moments, order, projections)
+            split(samples, metrics, order, projections)
         axes, offsets = per_head(problem.dtype, _leaf_count(), depth), per_head(torch.float32, _leaf_count())
-        leaves(samples, moments, order, means, axes, offsets)
+        leaves(samples, metrics, order, centres, axes, offsets)
         labels = per_head(torch.uint8, problem.keys)
         for label, tokens, own in zip(labellers, (query, key), sides, strict=True):
             label(tokens, axes[own], offsets[own], labels[own])
         orders = labels.argsort(dim=1, stable=True)
-        return orders[sides[0]], orders[sides[1]]
+        return orders[sides[0]], orders[sides[1]], centres[sides[1]]
 
     return group

@@ -8,21 +8,28 @@ import triton
 
 from aule_kernels.backends.base import Result
 from aule_kernels.backends.triton.approximate import kernels
-from aule_kernels.backends.triton.approximate.operands import dense_strides, operands_of
+from aule_kernels.backends.triton.approximate.operands import Operand, dense_strides, operands_of
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.mode import KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
+from aule_kernels.backends.triton.mode import KEY_BLOCK, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Program, layout, pointer
-from aule_kernels.problem import Problem, Tensors, strides_like
+from aule_kernels.problem import Problem, Strides, Tensors, strides_like
 
 Prepare = Callable[[Problem, Card, Mode], Dense]
 
+CENTRE_SAMPLES = 512  # any vector near the keys' mean serves as well as the mean
+
+
+def program(source: Operand, target: Strides, scale_stride: int, centred: bool) -> Program:
+    floats = pointer(torch.float32)
+    others = [floats if centred else None, pointer(torch.int8), floats]
+    return source.program(kernels.quantise, others, before=[layout(target, torch.int8), scale_stride])
+
 
 def programs(problem: Problem) -> list[Program]:
-    query, key, _ = operands_of(problem)
-    floats, steps, inner = pointer(torch.float32), pointer(torch.int8), quantised(problem)
+    (query, key, _), inner = operands_of(problem), quantised(problem)
     return [
-        query.program(kernels.quantise, [None, steps, floats], before=[layout(inner.query_strides, torch.int8)]),
-        key.program(kernels.quantise, [floats, steps, floats], before=[layout(inner.key_strides, torch.int8)]),
+        program(query, inner.query_strides, problem.queries, centred=False),
+        program(key, inner.key_strides, triton.cdiv(problem.keys, KEY_BLOCK), centred=True),
     ]
 
 
@@ -37,13 +44,13 @@ def quantised(problem: Problem) -> Problem:
     )
 
 
-def prepare(dense: Prepare, problem: Problem, card: Card, mode: Mode) -> Dense:
+def prepare(dense: Prepare, problem: Problem, card: Card) -> Dense:
     device, inner = problem.device, quantised(problem)
-    quantise_query, quantise_key = (program.load(card, device) for program in programs(problem))
-    attend = dense(inner, card, mode._replace(int8=True))
+    quantise_query, quantise_key = (each.load(card, device) for each in programs(problem))
+    attend = dense(inner, card, Mode(int8=True))
     key_blocks = (problem.batch, problem.kv_heads, triton.cdiv(problem.keys, KEY_BLOCK))
 
-    def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
+    def run(tensors: Tensors) -> Result:
         query, key = (
             torch.empty_strided((*tensor.shape[:3], inner.head_dim), strides, dtype=torch.int8, device=device)
             for tensor, strides in ((tensors.query, inner.query_strides), (tensors.key, inner.key_strides))
@@ -52,9 +59,9 @@ def prepare(dense: Prepare, problem: Problem, card: Card, mode: Mode) -> Dense:
             torch.empty(s, dtype=torch.float32, device=device) for s in (query.shape[:3], key_blocks)
         )
         quantise_query(tensors.query, None, query, query_scales)
-        quantise_key(tensors.key, tensors.key.mean(2, dtype=torch.float32).contiguous(), key, key_scales)
-        return attend(
-            tensors._replace(query=query, key=key), aids._replace(query_scales=query_scales, key_scales=key_scales)
-        )
+        centres = tensors.key[:, :, :: problem.keys // CENTRE_SAMPLES | 1].mean(2, dtype=torch.float32)
+        centres = torch.nn.functional.pad(centres, (0, inner.head_dim - problem.head_dim)).contiguous()
+        quantise_key(tensors.key, centres, key, key_scales)
+        return attend(tensors._replace(query=query, key=key), Aids(query_scales, key_scales))
 
     return run

@@ -1,22 +1,35 @@
-"""The kernels that quantise, label, sort and weigh a call's tokens."""
+"""The kernels that walk over all of a call's tokens: they quantise, label and sort them."""
 
 import triton
 import triton.language as tl
 
+POOL_ROWS = tl.constexpr(16)  # the fewest that a product takes
+
+
+@triton.jit
+def find_head(Base, layout, head, heads):
+    """`head` is counted over the batch."""
+    return Base + head // heads * layout.batch + head % heads * layout.head
+
 
 @triton.jit
 def _find_rows(Base, layout, heads, length, ROWS: tl.constexpr):
-    """This thread block's head, counted over the batch, a pointer to that head, and its rows."""
+    """This thread block's head, a pointer to it, and its block of rows."""
     blocks = tl.cdiv(length, ROWS)
-    head = tl.program_id(0) // blocks
-    rows = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)
-    return head.to(tl.int64), Base + head // heads * layout.batch + head % heads * layout.head, rows
+    head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    return head.to(tl.int64), find_head(Base, layout, head, heads), block, block * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit
 def load_rows(Head, layout, rows, inside, DIM: tl.constexpr, DEPTH: tl.constexpr):
     columns = tl.arange(0, DEPTH)[None, :]
     return tl.load(Head + rows[:, None] * layout.row + columns * layout.column, inside[:, None] & (columns < DIM), 0.0)
+
+
+@triton.jit
+def _store_rows(Head, layout, rows, inside, values, DIM: tl.constexpr):
+    columns = tl.arange(0, values.shape[1])[None, :]
+    tl.store(Head + rows[:, None] * layout.row + columns * layout.column, values, inside[:, None] & (columns < DIM))
 
 
 @triton.jit
@@ -27,29 +40,40 @@ def dot(left, right, total, INTERPRETED: tl.constexpr):
 
 
 @triton.jit
+def _centre(Centres, head, DEPTH: tl.constexpr):
+    """Softmax ignores a vector that is taken from every key, and what is left fits in fewer bits."""
+    return tl.load(Centres + head * DEPTH + tl.arange(0, DEPTH))[None, :]
+
+
+@triton.jit
+def _to_steps(values, SHARED: tl.constexpr):
+    """int8 values, and the scale of each row, or the one that they share."""
+    # int8 cannot hold a NaN, so the scale carries it. A maximum of floats would drop it.
+    magnitudes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    largest = (tl.max(magnitudes) if SHARED else tl.max(magnitudes, 1)).to(tl.float32, bitcast=True)
+    factor = 127 / tl.maximum(largest, 1e-30)
+    # Beside 1.5 * 2^23 a float rounds to an integer in its low bits, much faster than it converts to one.
+    steps = tl.fma(values, factor if SHARED else factor[:, None], 12582912.0).to(tl.int32, bitcast=True)
+    return steps.to(tl.int8), largest / 127
+
+
+@triton.jit
 def quantise(
-    Source, Means, Target, Scales, layout, target_layout, heads, length,
+    Source, Centres, Target, Scales, layout, target_layout, scale_stride, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Queries get a scale each. Keys come with their mean, which softmax ignores, and share a scale by the block."""
-    head, Head, rows = _find_rows(Source, layout, heads, length, ROWS)
-    inside, columns = rows < length, tl.arange(0, DEPTH)
+    """Queries get a scale each. Keys come with a centre, and share a scale by the block."""
+    head, Head, block, rows = _find_rows(Source, layout, heads, length, ROWS)
+    inside = rows < length
     values = load_rows(Head, layout, rows, inside, DIM, DEPTH).to(tl.float32)
-    if Means is not None:
-        values = tl.where(
-            inside[:, None], values - tl.load(Means + head * DIM + columns, columns < DIM, 0.0)[None, :], 0.0
-        )
-    # The maximum drops a NaN, and int8 cannot hold one, so the scale carries it.
-    largest = tl.max(tl.abs(values), 1) + tl.sum(values * 0.0, 1)
-    if Means is None:
-        tl.store(Scales + head * length + rows, largest / 127, inside)
-        largest = largest[:, None]
+    if Centres is not None:
+        values = tl.where(inside[:, None], values - _centre(Centres, head, DEPTH), 0.0)
+    steps, scales = _to_steps(values, Centres is not None)
+    _store_rows(find_head(Target, target_layout, head, heads), target_layout, rows, inside, steps, DEPTH)
+    if Centres is None:
+        tl.store(Scales + head * scale_stride + rows, scales, inside)
     else:
-        largest = tl.max(largest) + tl.sum(largest * 0.0)
-        tl.store(Scales + tl.program_id(0), largest / 127)
-    steps = tl.floor(values * (127 / tl.maximum(largest, 1e-30)) + 0.5)
-    _, TargetHead, _rows = _find_rows(Target, target_layout, heads, length, ROWS)
-    tl.store(TargetHead + rows[:, None] * target_layout.row + columns[None, :], steps.to(tl.int8), inside[:, None])
+        tl.store(Scales + head * scale_stride + block, scales)
 
 
 @triton.jit
@@ -58,78 +82,100 @@ def nearest(
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, LEAVES: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
     """Label each token with the leaf for which token . axis + offset is largest."""
-    head, Head, rows = _find_rows(Source, layout, heads, length, ROWS)
-    leaves = head * LEAVES + tl.arange(0, LEAVES)
-    axes = tl.load(Axes + leaves[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :])
-    closeness = dot(load_rows(Head, layout, rows, rows < length, DIM, DEPTH), axes.T, None, INTERPRETED)
-    closeness += tl.load(Offsets + leaves)[None, :]
-    labels = tl.argmax(tl.where(closeness == closeness, closeness, 0.0), 1)  # NaN has no largest
-    tl.store(Labels + head * length + rows, labels.to(tl.uint8), rows < length)
+    STEP: tl.constexpr = 64
+    head, Head, block, _ = _find_rows(Source, layout, heads, length, ROWS)
+    leaves = tl.arange(0, LEAVES)
+    axes = tl.load(Axes + (head * LEAVES + leaves[:, None]) * DEPTH + tl.arange(0, DEPTH)[None, :])
+    offsets = tl.load(Offsets + head * LEAVES + leaves)
+    for start in range(block * ROWS, tl.minimum(block * ROWS + ROWS, length), STEP):
+        rows = start + tl.arange(0, STEP)
+        tokens = load_rows(Head, layout, rows, rows < length, DIM, DEPTH)
+        closeness = dot(tokens, axes.T, None, INTERPRETED) + offsets[None, :]
+        # The leaf rides in the low bits, so that a plain maximum finds it, and any input gives a valid one.
+        tagged = (closeness.to(tl.int32, bitcast=True) & -LEAVES | leaves[None, :]).to(tl.float32, bitcast=True)
+        labels = tl.max(tagged, 1).to(tl.int32, bitcast=True) & LEAVES - 1
+        tl.store(Labels + head * length + rows, labels.to(tl.uint8), rows < length)
 
 
 @triton.jit
-def permute(
-    Tokens, Sorted, Order, Means, layout, sorted_layout, heads, length,
-    DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, POOL: tl.constexpr,
+def _pool(values, block, length, POOL: tl.constexpr, INTERPRETED: tl.constexpr):
+    """Row i is the mean of the block's i-th POOL rows, and the last is the whole block's.
+
+    A sum down the rows would cross warps, and cost more than the copy that it goes with.
+    """
+    pools, rows = tl.arange(0, POOL_ROWS)[:, None], tl.arange(0, values.shape[0])[None, :]
+    members = tl.where((rows // POOL == pools) | (pools == POOL_ROWS - 1), 1.0, 0.0).to(values.dtype)
+    sizes = tl.minimum(tl.maximum(length - block * values.shape[0] - pools * POOL, 1), POOL)
+    return dot(members, values, None, INTERPRETED) * (1 / tl.where(pools == POOL_ROWS - 1, values.shape[0], sizes))
+
+
+@triton.jit
+def _store_pools(Pools, means, head, block, length, DIM: tl.constexpr, ROWS: tl.constexpr, POOL: tl.constexpr):
+    own, columns = tl.arange(0, POOL_ROWS)[:, None], tl.arange(0, means.shape[1])[None, :]
+    pools, count = block * (ROWS // POOL) + own, tl.cdiv(length, POOL)
+    tl.store(
+        Pools + (head * count + pools) * DIM + columns, means, (own < ROWS // POOL) & (pools < count) & (columns < DIM)
+    )
+
+
+@triton.jit
+def sort_queries(
+    Tokens, Order, Sorted, Scales, Pools, layout, sorted_layout, heads, length,
+    DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, POOL: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
-    """Sorted[i] = Tokens[Order[i]], with the mean of each POOL sorted rows. Without Means, the way back."""
-    head, Head, rows = _find_rows(Tokens, layout, heads, length, ROWS)
-    _, SortedHead, _rows = _find_rows(Sorted, sorted_layout, heads, length, ROWS)
-    inside, columns = rows < length, tl.arange(0, DEPTH)[None, :]
-    origins = tl.load(Order + head * length + rows, inside, 0)
-    stored = inside[:, None] & (columns < DIM)
-    if Means is None:
-        values = load_rows(SortedHead, sorted_layout, rows, inside, DIM, DEPTH)
-        tl.store(Head + origins[:, None] * layout.row + columns * layout.column, values, stored)
+    """Sorted[i] = Tokens[Order[i]]. With Scales, in int8."""
+    head, Head, block, rows = _find_rows(Tokens, layout, heads, length, ROWS)
+    SortedHead, inside = find_head(Sorted, sorted_layout, head, heads), rows < length
+    values = load_rows(Head, layout, tl.load(Order + head * length + rows, inside, 0), inside, DIM, DEPTH)
+    if Scales is None:
+        _store_rows(SortedHead, sorted_layout, rows, inside, values, DIM)
     else:
-        values = load_rows(Head, layout, origins, inside, DIM, DEPTH)
-        tl.store(SortedHead + rows[:, None] * sorted_layout.row + columns, values, stored)
-        pools = tl.min(rows) // POOL + tl.arange(0, ROWS // POOL)[:, None]
-        sizes = tl.minimum(length - pools * POOL, POOL)
-        means = tl.sum(values.to(tl.float32).reshape(ROWS // POOL, POOL, DEPTH), 1) / sizes
-        tl.store(Means + (head * tl.cdiv(length, POOL) + pools) * DIM + columns, means, (sizes > 0) & (columns < DIM))
+        steps, scales = _to_steps(values.to(tl.float32), False)
+        _store_rows(SortedHead, sorted_layout, rows, inside, steps, DEPTH)
+        tl.store(Scales + head * length + rows, scales, inside)
+    _store_pools(Pools, _pool(values, block, length, POOL, INTERPRETED), head, block, length, DIM, ROWS, POOL)
 
 
 @triton.jit
-def _pool_scores(queries, Keys, first, key_pools, DIM: tl.constexpr, POOLS: tl.constexpr, INTERPRETED: tl.constexpr):
-    pools, columns = first + tl.arange(0, POOLS), tl.arange(0, queries.shape[1])[None, :]
-    keys = tl.load(Keys + pools[:, None] * DIM + columns, (pools < key_pools)[:, None] & (columns < DIM), 0.0)
-    return tl.where((pools < key_pools)[None, :], dot(queries, keys.T, None, INTERPRETED), -float("inf"))
-
-
-@triton.jit
-def weigh(
-    QueryPools, KeyPools, Importance, group, query_pools, key_pools, blocks, scale,
-    DIM: tl.constexpr, DEPTH: tl.constexpr, BLOCKS: tl.constexpr,
-    PER_QUERY_BLOCK: tl.constexpr, PER_KEY_BLOCK: tl.constexpr, INTERPRETED: tl.constexpr,
+def sort_keys(
+    Tokens, Order, Sorted, Front, Centres, Scales, Pools, layout, sorted_layout, front_layout, heads, length,
+    DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, POOL: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
-    """For `BLOCKS` blocks of queries, the attention that their pools pay to each key block's. `scale` is in base 2."""
-    SLOTS: tl.constexpr = 8  # rows for each block of queries: its pools, padded to a power of two
-    POOLS: tl.constexpr = 64  # of keys, at a time
-    tl.static_assert(PER_QUERY_BLOCK <= SLOTS)
-    query_blocks = tl.cdiv(query_pools, PER_QUERY_BLOCK)
-    head = (tl.program_id(0) // tl.cdiv(query_blocks, BLOCKS)).to(tl.int64)
-    first_block = tl.program_id(0) % tl.cdiv(query_blocks, BLOCKS) * BLOCKS
-    slots, columns = tl.arange(0, BLOCKS * SLOTS), tl.arange(0, DEPTH)[None, :]
-    pools = (first_block + slots // SLOTS) * PER_QUERY_BLOCK + slots % SLOTS
-    real = (slots % SLOTS < PER_QUERY_BLOCK) & (pools < query_pools)
-    Queries = QueryPools + (head * query_pools + pools[:, None]) * DIM + columns
-    queries = (tl.load(Queries, real[:, None] & (columns < DIM), 0.0) * scale).to(tl.bfloat16)
-    Keys = KeyPools + head // group * key_pools * DIM
+    """Keys or values. Whole blocks go into Sorted, behind the room for the front.
 
-    peak, total = tl.full([BLOCKS * SLOTS], -float("inf"), tl.float32), tl.zeros([BLOCKS * SLOTS], tl.float32)
-    for first in range(0, key_pools, POOLS):
-        scores = _pool_scores(queries, Keys, first, key_pools, DIM, POOLS, INTERPRETED)
-        raised = tl.maximum(peak, tl.max(scores, 1))
-        peak, total = raised, total * tl.exp2(peak - raised) + tl.sum(tl.exp2(scores - raised[:, None]), 1)
+    Front gets the mean of each whole block, then the tokens that are left over, then zeros to fill a block.
+    """
+    head, Head, block, rows = _find_rows(Tokens, layout, heads, length, ROWS)
+    SortedHead, FrontHead = find_head(Sorted, sorted_layout, head, heads), find_head(Front, front_layout, head, heads)
+    inside, slots, blocks = rows < length, tl.arange(0, ROWS), length // ROWS
+    filled = blocks + length % ROWS
+    front_blocks = tl.cdiv(filled, ROWS)
+    values = load_rows(Head, layout, tl.load(Order + head * length + rows, inside, 0), inside, DIM, DEPTH)
+    means, own = _pool(values, block, length, POOL, INTERPRETED), tl.arange(0, POOL_ROWS)
+    if Pools is not None:
+        _store_pools(Pools, means - _centre(Centres, head, DEPTH), head, block, length, DIM, ROWS, POOL)
+    if block < blocks:
+        _store_rows(FrontHead, front_layout, block + own * 0, own == POOL_ROWS - 1, means, DIM)
+        if Scales is None:
+            _store_rows(SortedHead, sorted_layout, front_blocks * ROWS + rows, inside, values, DIM)
+        else:
+            steps, scale = _to_steps(values.to(tl.float32) - _centre(Centres, head, DEPTH), True)
+            _store_rows(SortedHead, sorted_layout, front_blocks * ROWS + rows, inside, steps, DEPTH)
+            tl.store(Scales + head * (front_blocks + blocks) + front_blocks + block, scale)
+    else:
+        _store_rows(FrontHead, front_layout, blocks + slots, inside, values, DIM)
+    if block == 0:
+        spare = filled + slots
+        _store_rows(FrontHead, front_layout, spare, spare < front_blocks * ROWS, tl.zeros_like(values), DIM)
 
-    factors, rows = tl.where(real, 1 / total, 0.0), first_block + tl.arange(0, BLOCKS)[:, None]
-    for first in range(0, blocks * PER_KEY_BLOCK, POOLS):
-        scores = _pool_scores(queries, Keys, first, key_pools, DIM, POOLS, INTERPRETED)
-        shares = tl.exp2(scores - peak[:, None]) * factors[:, None]
-        shares = tl.sum(shares.reshape(BLOCKS * SLOTS, POOLS // PER_KEY_BLOCK, PER_KEY_BLOCK), 2)
-        shares = tl.sum(shares.reshape(BLOCKS, SLOTS, POOLS // PER_KEY_BLOCK), 1)
-        own = first // PER_KEY_BLOCK + tl.arange(0, POOLS // PER_KEY_BLOCK)[None, :]
-        tl.store(
-            Importance + (head * query_blocks + rows) * blocks + own, shares, (rows < query_blocks) & (own < blocks)
-        )
+
+@triton.jit
+def put_back(
+    Tokens, Order, Sorted, layout, sorted_layout, heads, length,
+    DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Tokens[Order[i]] = Sorted[i]."""
+    head, Head, _, rows = _find_rows(Tokens, layout, heads, length, ROWS)
+    inside = rows < length
+    values = load_rows(find_head(Sorted, sorted_layout, head, heads), sorted_layout, rows, inside, DIM, DEPTH)
+    _store_rows(Head, layout, tl.load(Order + head * length + rows, inside, 0), inside, values, DIM)

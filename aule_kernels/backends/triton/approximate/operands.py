@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from aule_kernels.backends.triton.mode import KEY_BLOCK
 from aule_kernels.backends.triton.program import Constant, PerCall, Program, layout, pointer
 from aule_kernels.problem import Problem, Strides
 
-ROWS = 64
+ROWS = KEY_BLOCK
 
 
 class Operand(NamedTuple):
@@ -24,14 +25,14 @@ class Operand(NamedTuple):
         return max(int(triton.next_power_of_2(self.shape[3])), 64)
 
     def program(
-        self, kernel: Any, others: Sequence[PerCall | None], *fixed: Any, before: Sequence[Any] = ()
+        self, kernel: Any, others: Sequence[PerCall | None], *fixed: Any, before: Sequence[Any] = (), rows: int = ROWS
     ) -> Program:
         """For a kernel whose arguments are the tensor, `others`, its layout, `before`, its sizes and `fixed`."""
         batch, heads, length, width = self.shape
-        sizes = (heads, length, Constant(width), Constant(self.depth), Constant(ROWS))
+        sizes = (heads, length, Constant(width), Constant(self.depth), Constant(rows))
         return Program(
             kernel,
-            batch * heads * triton.cdiv(length, ROWS),
+            batch * heads * triton.cdiv(length, rows),
             [pointer(self.dtype, self.aligned), *others],
             [layout(self.strides, self.dtype), *before, *sizes, *map(Constant, fixed)],
             {"num_warps": 4},

@@ -18,7 +18,7 @@ class Config:
     query_in_registers: bool
     causal: bool = False
     mask_rows: bool = False  # the mask differs from query to query
-    mask_blocks: bool = False  # it has one row for each block of queries
+    mask_blocks: bool = False  # it has one row for each block of queries, and covers only the first tiles
 
     @property
     def rows(self) -> int:

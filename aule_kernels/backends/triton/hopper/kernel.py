@@ -38,6 +38,7 @@ from aule_kernels.backends.triton.hopper.sync import (
     any_above,
     fill,
     make_ring,
+    prefetch,
     release,
     start,
     tma_store,
@@ -52,8 +53,8 @@ def _product_layout(columns: int, depth: int = 16) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def _operand_layout(columns: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, _product_layout(columns), 2)
+def _operand_layout(columns: int, bits: int = 16) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, _product_layout(columns, 256 // bits), 32 // bits)
 
 
 @gluon.jit
@@ -93,28 +94,41 @@ def _floats(products):
 
 
 @gluon.jit
-def _scale_at(scales, order, step, shape):
-    """The call's scale; or for int8, each row's times the tile's."""
+def _tile_scale(scales, step, shape):
+    """`scales` holds the call's scale. For int8 that is one for each row, and the tiles' own follow it."""
     if len(scales) == 1:
-        return scales[0]
+        return 1.0
     else:
-        return scales[0] * gl.load(scales[1] + tile_at(order, step, shape))
+        _, KeyScales, order, steps = scales
+        return gl.load(KeyScales + tile_at(order, gl.minimum(step, steps - 1), shape))
 
 
 @gluon.jit
-def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.constexpr):
-    """One tile. `edge` says where it lies if it needs masking, and is None if it does not."""
-    out, pairs, totals, peak, key_at, value_at = state
+def _edge(first_row, order, step, mask, shape, C: gl.constexpr):
+    """What `masked` needs for a tile. A block's one row of bias is small enough to load before the products."""
+    if C.mask_blocks:
+        return (gl.load(mask[0] + step * C.keys + gl.arange(0, C.keys, gl.SliceLayout(0, _product_layout(C.keys)))),)
+    else:
+        return first_row, tile_at(order, step, shape) * C.keys, mask
+
+
+@gluon.jit
+def _step(state, rings, query, scales, step, edge, shape, ME: gl.constexpr, C: gl.constexpr):
+    """One tile. `edge` is None unless it needs masking."""
+    out, pairs, totals, peak, key_at, value_at, tile_scale = state
     _, keys, values = rings
     probabilities = unpack(pairs, values[0], _operand_layout(C.width))
     key = acquire(keys, key_at)
     value = acquire(values, value_at)
     products = _products(query, key, C, True)
     out = warpgroup_mma(probabilities, value, out, is_async=True)
+    # A tile ahead, or the products would wait for it.
+    scale = scales[0] if len(scales) == 1 else scales[0] * tile_scale
+    tile_scale = _tile_scale(scales, step + 1, shape)
 
     products = _floats(warpgroup_mma_wait(1, deps=[products]))
     if edge is not None:
-        weights, peak, shrink = careful(masked(products * scale, *edge, shape, C), peak)
+        weights, peak, shrink = careful(masked(products * scale, edge, shape, C), peak)
     else:
         weights = quick(products, scale, peak)
     sums = lane_sums(weights)
@@ -141,7 +155,8 @@ def _step(state, rings, query, scale, edge, shape, ME: gl.constexpr, C: gl.const
         totals *= per_row(shrink, totals)
     release(keys, key_at)
     release(values, value_at)
-    return out, pack(weights, value.dtype), totals + sums, peak, advance(keys, key_at), advance(values, value_at)
+    key_at, value_at = advance(keys, key_at), advance(values, value_at)
+    return out, pack(weights, value.dtype), totals + sums, peak, key_at, value_at, tile_scale
 
 
 @gluon.jit
@@ -171,18 +186,24 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
         first_row = block * C.rows + ME * ROWS
         mask = ()
         if Mask is not None:
-            offset = batch * mask_layout.batch + head * mask_layout.head
-            mask = (Mask + offset + (block * mask_layout.row if C.mask_blocks else 0), mask_layout.row)
+            OwnMask = Mask + (batch * mask_layout.batch + head * mask_layout.head)
+            if C.mask_blocks:
+                OwnMask += block * mask_layout.row
+                prefetch(OwnMask, edges * C.keys)
+            mask = (OwnMask, mask_layout.row)
         flat_head = (batch * shape.heads + head).to(gl.int64)
         scales = (scale,)
         if Scales[0] is not None:
             own_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _product_layout(C.keys)))
             row_scales = gl.load(Scales[0] + flat_head * shape.queries + own_rows, own_rows < shape.queries, 0.0)
-            scales = (row_scales[:, None] * scale, Scales[1] + flat_head // shape.group * gl.cdiv(shape.keys, C.keys))
+            KeyScales = Scales[1] + flat_head // shape.group * gl.cdiv(shape.keys, C.keys)
+            scales = (row_scales[:, None] * scale, KeyScales, order, steps)
+        first_scale, tile_scale = _tile_scale(scales, 0, shape), _tile_scale(scales, 1, shape)
+        first_edge = _edge(first_row, order, 0, mask, shape, C)
 
         query = acquire(queries, query_at)
         if C.query_in_registers:
-            query = query.load(_operand_layout(C.keys))
+            query = query.load(_operand_layout(C.keys, query.dtype.primitive_bitwidth))
         key = acquire(keys, key_at)
         products = _products(query, key, C, True)
         if C.query_stages > 1:
@@ -191,19 +212,19 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
             release(queries, advance(queries, query_at, (C.query_stages - 1) * C.consumers), index > 0)
         products = _floats(warpgroup_mma_wait(0, deps=[products]))
         release(keys, key_at)
-        products *= _scale_at(scales, order, 0, shape)
-        scores = masked(products, first_row, tile_at(order, 0, shape) * C.keys, mask, shape, C)
+        products *= scales[0] * first_scale
+        scores = masked(products, first_edge, shape, C)
         weights, peak, _ = careful(scores, gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout)))
 
         out = gl.zeros([ROWS, C.width], gl.float32, out_layout)
-        state = (out, pack(weights, Out.dtype), lane_sums(weights), peak, advance(keys, key_at), value_at)
+        state = (out, pack(weights, Out.dtype), lane_sums(weights), peak, advance(keys, key_at), value_at, tile_scale)
         if C.causal or Mask is not None:
             for step in range(1, edges):
-                edge = (first_row, tile_at(order, step, shape) * C.keys, mask)
-                state = _step(state, rings, query, _scale_at(scales, order, step, shape), edge, shape, ME, C)
+                edge = _edge(first_row, order, step, mask, shape, C)
+                state = _step(state, rings, query, scales, step, edge, shape, ME, C)
         for step in range(edges, steps):
-            state = _step(state, rings, query, _scale_at(scales, order, step, shape), None, shape, ME, C)
-        out, pairs, totals, peak, key_at, value_at = state
+            state = _step(state, rings, query, scales, step, None, shape, ME, C)
+        out, pairs, totals, peak, key_at, value_at, _unused = state
 
         probabilities = unpack(pairs, values[0], _operand_layout(C.width))
         out = warpgroup_mma(probabilities, acquire(values, value_at), out, is_async=True)

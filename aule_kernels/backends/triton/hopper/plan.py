@@ -146,8 +146,8 @@ def _lister(problem: Problem, config: Config, shape: Shape) -> Program:
     )
 
 
-def _mask_layout(problem: Problem) -> Layout | None:
-    return layout(problem.mask.strides, problem.mask.dtype, vectors=False) if problem.mask else None
+def _mask_layout(problem: Problem, vectors: bool = False) -> Layout | None:
+    return layout(problem.mask.strides, problem.mask.dtype, vectors) if problem.mask else None
 
 
 def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
@@ -168,6 +168,7 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
     operands = _operands(problem, config, mode)
     lse = pointer(torch.float32) if problem.needs_lse or problem.needs_grad else None
     lister = _lister(problem, config, shape) if problem.mask and not mode.listed else None
+    layouts = (_mask_layout(problem, vectors=config.mask_blocks), _list_layout(problem, shape))
     main = Program(
         kernel.attention,
         blocks,
@@ -175,11 +176,11 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
             *(descriptor(operand.dtype, operand.block, operand.shared_layout) for operand in operands),
             lse,
             pointer(torch.float32),
-            pointer(problem.mask.dtype, aligned=False) if problem.mask else None,
+            pointer(problem.mask.dtype, aligned=config.mask_blocks) if problem.mask else None,
             *[pointer(torch.float32) if mode.int8 else None] * 2,
             pointer(torch.int32) if problem.mask else None,
         ],
-        [_mask_layout(problem), _list_layout(problem, shape), shape, schedule, problem.scale, Constant(config)],
+        [*layouts, shape, schedule, problem.scale, Constant(config)],
         {"num_warps": 4, "maxnreg": 168 if config.consumers == 2 else 128},
     )
     merge = Program(

@@ -78,7 +78,7 @@ def lowered(sums, peak):
 
 
 @gluon.jit
-def masked(scores, first_row, first_key, mask, shape, C: gl.constexpr):
+def _hide(scores, first_row, first_key, mask, shape, C: gl.constexpr):
     """`mask` is a pointer to this head's mask and its row stride, or empty."""
     layout: gl.constexpr = scores.type.layout
     rows = first_row + gl.arange(0, scores.shape[0], gl.SliceLayout(1, layout))[:, None]
@@ -96,3 +96,12 @@ def masked(scores, first_row, first_key, mask, shape, C: gl.constexpr):
     if C.causal:
         visible = keys <= gl.minimum(rows + shape.shift, shape.keys - 1) - first_key
     return gl.where(visible, scores, NEG_INF)
+
+
+@gluon.jit
+def masked(scores, edge, shape, C: gl.constexpr):
+    """`edge` is the tile's bias alone, or its place and the mask."""
+    if C.mask_blocks:
+        return scores + edge[0][None, :]
+    else:
+        return _hide(scores, *edge, shape, C)

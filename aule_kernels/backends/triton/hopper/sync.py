@@ -93,3 +93,12 @@ def any_above(values, LIMIT: gl.constexpr, ME: gl.constexpr):
         pack=2,
     )
     return gl.inline_asm_elementwise(_vote_ptx(ME), "=r", [], gl.int32, is_pure=False, pack=1) != 0
+
+
+@gluon.jit
+def prefetch(Floats, count):
+    """Start up to 1,024 of them on their way to the cache, a 32-byte sector for each thread."""
+    offsets = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * 8, count - 1)
+    gl.inline_asm_elementwise(
+        "prefetch.global.L1 [$1]; mov.b32 $0, 0;", "=r,l", [Floats + offsets], gl.int32, is_pure=False, pack=1
+    )
