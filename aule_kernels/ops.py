@@ -10,7 +10,8 @@ from torch import Tensor
 
 from aule_kernels.backends.base import Result, Upstream
 from aule_kernels.dispatch import dispatch, find_route
-from aule_kernels.problem import Options, Tensors, needs_grad, strides_like
+from aule_kernels.plain_op import plain_attention
+from aule_kernels.problem import Options, Tensors, dense_like, laid_out_like, needs_grad
 from aule_kernels.scope import current_scope, entered
 from aule_kernels.settings import NO_LAYER, Layer
 
@@ -23,12 +24,8 @@ _TENSORS = len(Tensors._fields)
 _PLAIN = Options()
 
 # Library, not custom_op, whose wrappers add tens of microseconds to every call.
-_library = torch.library.Library("aule", "DEF")
+_library = torch.library.Library("aule", "FRAGMENT")
 _library.define(f"attention({_CALL}) -> (Tensor, Tensor)")
-# Diffusion's calls, with few arguments and no autograd wrapper: a compiled UNet is bound by the host.
-_library.define(
-    "plain_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, str layer) -> Tensor"
-)
 _library.define(
     f"attention_backward(Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad, bool mask_grad, {_CALL})"
     " -> (Tensor, Tensor, Tensor, Tensor)"
@@ -39,40 +36,18 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Layer, bool]:
     return Tensors(*arguments[:_TENSORS]), Options(*arguments[_TENSORS:-2]), arguments[-2], arguments[-1]
 
 
-def _dense_like(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor.new_empty_strided(shape, strides_like(tensor.stride(), shape))
-
-
-def _laid_out_like(result: Tensor, given: Tensor) -> Tensor:
-    """The graph was planned around the fake kernel's strides, whichever back end runs."""
-    if result.stride() == strides_like(given.stride(), result.shape):
-        return result
-    return _dense_like(given, result.shape).copy_(result)
-
-
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, options, layer, training = _unpack(arguments)
     out, lse = dispatch(tensors, options, layer, for_backward=training)
     if lse is None or not options.return_lse:
         lse = out.new_empty(0, dtype=torch.float32)
-    return _laid_out_like(out, tensors.query), lse
+    return laid_out_like(out, tensors.query), lse
 
 
 def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     (query, _, value, *_), options, _, _ = _unpack(arguments)
     lse = query.new_empty(query.shape[:3] if options.return_lse else 0, dtype=torch.float32)
-    return _dense_like(query, (*query.shape[:3], value.shape[3])), lse
-
-
-def _plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, layer: Layer
-) -> Tensor:
-    options = _PLAIN if scale is None else Options(scale=scale)
-    return _laid_out_like(dispatch(Tensors(query, key, value, mask), options, layer)[0], query)
-
-
-def _plain_attention_fake(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    return _dense_like(query, (*query.shape[:3], value.shape[3]))
+    return dense_like(query, (*query.shape[:3], value.shape[3])), lse
 
 
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -85,13 +60,13 @@ def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
         *gradients, mask_grad = route.backward(tensors, upstream)
     if mask_grad is None:
         mask_grad = _attention_backward_fake(*arguments)[3].zero_()
-    return *map(_laid_out_like, gradients, tensors[:3]), mask_grad.contiguous()
+    return *map(laid_out_like, gradients, tensors[:3]), mask_grad.contiguous()
 
 
 def _attention_backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
     query, key, value, mask = arguments[5:9]
     mask_grad = mask.new_empty(mask.shape) if arguments[4] else query.new_empty(0)
-    return *(_dense_like(tensor, tensor.shape) for tensor in (query, key, value)), mask_grad
+    return *(dense_like(tensor, tensor.shape) for tensor in (query, key, value)), mask_grad
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -109,10 +84,8 @@ def _differentiate(ctx: Any, out_grad: Tensor, lse_grad: Tensor | None) -> tuple
 
 
 _library.impl("attention", _attention, "CompositeExplicitAutograd")
-_library.impl("plain_attention", _plain_attention, "CompositeExplicitAutograd")
 _library.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("aule::attention", _attention_fake, lib=_library)
-torch.library.register_fake("aule::plain_attention", _plain_attention_fake, lib=_library)
 torch.library.register_fake("aule::attention_backward", _attention_backward_fake, lib=_library)
 torch.library.register_autograd("aule::attention", _differentiate, setup_context=_save, lib=_library)
 
@@ -130,7 +103,7 @@ def _through_op(tensors: Tensors, options: Options, layer: Layer) -> Result:
         and tensors.slopes is None
         and tensors.query_starts is None
     ):
-        return torch.ops.aule.plain_attention(*tensors[:4], options.scale, layer), None
+        return plain_attention(*tensors[:4], options.scale, layer), None
     scalars = (*options[:-1], options.return_lse or training)
     return torch.ops.aule.attention(*tensors, *scalars, layer, training)  # type: ignore[no-any-return]
 

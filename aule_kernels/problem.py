@@ -155,6 +155,17 @@ def strides_like(given: Strides, shape: tuple[int, ...]) -> Strides:
     return heads * length * width, length * width, width, 1
 
 
+def dense_like(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor.new_empty_strided(shape, strides_like(tensor.stride(), shape))
+
+
+def laid_out_like(result: Tensor, given: Tensor) -> Tensor:
+    """A compiled graph is planned around the fake kernel's strides, whichever back end runs."""
+    if result.stride() == strides_like(given.stride(), result.shape):
+        return result
+    return dense_like(given, result.shape).copy_(result)
+
+
 def needs_grad(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and (
         tensors.query.requires_grad

@@ -56,7 +56,8 @@ def count(call: Call) -> None:
 
 def set_exact(exact: bool) -> None:
     """For a pair of hooks, which have no `with` block between them."""
-    _scope.set(_scope.get()._replace(exact=exact))
+    if _scope.get().exact != exact:
+        _scope.set(_scope.get()._replace(exact=exact))
 
 
 def check_cancel() -> None:

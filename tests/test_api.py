@@ -10,7 +10,7 @@ from support.contract import normal
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import aule_kernels as aule
-from aule_kernels import ops
+from aule_kernels import ops, plain_op
 from aule_kernels.problem import Options
 
 Q = torch.zeros(2, 4, 5, 8)
@@ -161,6 +161,41 @@ def test_the_op_is_registered_correctly():
 def test_the_plain_op_is_registered_correctly():
     tensors = [normal(2, 5, 2, 8).transpose(1, 2) for _ in range(3)]
     torch.library.opcheck(torch.ops.aule.plain_attention, (*tensors, None, 0.5, ops.NO_LAYER))
+
+
+def test_short_compiled_calls_go_to_torch_unless_settings_say_otherwise(monkeypatch):
+    monkeypatch.setattr(plain_op, "_short_flops", lambda device: 1e6)
+    monkeypatch.setattr(plain_op, "_short_call", plain_op._short_call.__wrapped__)
+    torch.compiler.reset()
+    compiled = torch.compile(aule.scaled_dot_product_attention, fullgraph=True, backend="aot_eager", dynamic=False)
+
+    def went_straight(length=20, settings=None, **options):
+        tensors = [normal(2, length, 2, 8, dtype=torch.float16).transpose(1, 2) for _ in range(3)]
+        with aule.configure(**settings or {}), aule.record() as report:
+            got = compiled(*tensors, **options)
+        want = torch_sdpa(*(tensor.float() for tensor in tensors), **options)
+        torch.testing.assert_close(got.float(), want, atol=2e-3, rtol=2e-3)
+        assert sum(report.calls.values()) == 1
+        return report.calls == {"torch": 1} and plain_op.SHORT in report.fallbacks
+
+    assert went_straight() and went_straight(scale=0.2)
+    assert not went_straight(200)
+    assert not went_straight(attn_mask=torch.ones(20, 20, dtype=torch.bool))
+    for settings in ({"backend": "cpu"}, {"check_finite": True}, {"precision": "int8"}):
+        assert not went_straight(settings=settings)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 2, 0, 3), (2, 1, 0, 3)])
+def test_a_short_call_has_the_strides_and_dtype_that_the_graph_expects(monkeypatch, order):
+    monkeypatch.setattr(plain_op, "_short_flops", lambda device: 1e6)
+    monkeypatch.setattr(plain_op, "_short_call", plain_op._short_call.__wrapped__)
+    query = normal(2, 3, 4, 8, dtype=torch.float16).permute(order)
+    with aule.record() as report:
+        out = torch.ops.aule.plain_attention(query, query, query, None, None, ops.NO_LAYER)
+    assert list(report.fallbacks) == [plain_op.SHORT]
+    assert out.stride() == plain_op._fake(query, query, query).stride()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.ops.aule.plain_attention(query, query, query, None, None, ops.NO_LAYER).dtype == torch.float16
 
 
 def test_install_and_uninstall():

@@ -256,6 +256,7 @@ LAYERS = [
     {"routing"},
     {"trials"},
     {"dispatch"},
+    {"plain_op"},
     {"ops"},
     {"arguments", "sdpa", "api", "host", "flash_attn"},
     {"integrations"},

@@ -4,7 +4,17 @@ import itertools
 
 import pytest
 import torch
-from support.contract import FUSED, HOPPER, PORTABLE, TARGETS, TILES, check, check_gradients, inputs
+from support.contract import (
+    FUSED,
+    HOPPER,
+    PORTABLE,
+    TARGETS,
+    TILES,
+    assert_matches_reference,
+    check,
+    check_gradients,
+    inputs,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aule_kernels as aule
@@ -13,6 +23,7 @@ from aule_kernels.backends.torch import tiles
 from aule_kernels.bench import calls
 from aule_kernels.bench.workloads import parse
 from aule_kernels.problem import Options, Tensors
+from aule_kernels.reference import plain_attention
 from aule_kernels.scope import current_scope
 from aule_kernels.settings import NO_LAYER
 
@@ -32,6 +43,26 @@ def test_rounds_of_jobs_and_split_ones(dtype, heads, queries, keys, head_dim):
     tensors = inputs(dtype, queries, keys, head_dim, heads=heads)
     for sharpness in (1, 8, 64):
         check(TRITON[0], tensors._replace(query=tensors.query * sharpness), return_lse=sharpness == 8)
+
+
+@both_kernels
+@pytest.mark.parametrize("kind", ["plain", "masked", "causal", "int8", "sparse", "both"])
+def test_ragged_lengths(target, kind):
+    """The one to run under compute-sanitizer: see docs/architecture.md."""
+    if kind in ("plain", "masked", "causal"):
+        for queries, keys in ((1, 1), (63, 257), (333, 1741), (449, 77)):
+            tensors = inputs(torch.bfloat16, queries, keys, 40, batch=2, heads=2, kv_heads=1)
+            mask = torch.rand(queries, keys) > 0.3 if kind == "masked" else None
+            check_gradients(target, tensors._replace(mask=mask), causal=kind == "causal")
+        return
+    settings = {"precision": "exact" if kind == "sparse" else "int8", "sparsity": 0 if kind == "int8" else 1e-9}
+    for length in (4096, 4133, 4223):
+        tensors = target.moved(inputs(torch.bfloat16, length, length, 40, heads=2, kv_heads=1))
+        with target.pinned(**settings), aule.record() as report:
+            out = aule.flash_attention(*tensors[:3], False)
+        want = plain_attention(tensors, Options())[0]
+        assert (out - want).norm() < 0.02 * want.norm()
+        assert "+" in next(iter(report.kernels))
 
 
 @both_kernels
@@ -117,6 +148,27 @@ def test_a_new_length_compiles_nothing(target):
     for queries, keys in ((1, 257), (1023, 4096), (77, 9001)):
         check(target, inputs(torch.float16, queries, keys, 40, batch=2, heads=3))
     assert set(program._compiled) == before
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "strided"), [(24, 24, 1), (64, 16, None), (40, 32, None), (16, 32, None), (128, 64, 2)]
+)
+def test_tiles_of_different_swizzles(head_dim, value_dim, strided):
+    tensors = list(PORTABLE.moved(inputs(torch.bfloat16, 124, 261, head_dim, value_dim=value_dim))[:3])
+    if strided:
+        tensors[strided] = tensors[strided].repeat_interleave(2, 3)[..., ::2]
+    check(PORTABLE, Tensors(*tensors))
+    check_gradients(PORTABLE, Tensors(*tensors))
+    check(PORTABLE, inputs(torch.float16, 124, 261, value_dim, value_dim=head_dim))
+
+
+def test_a_compiled_graph_leaves_only_short_calls_to_torch():
+    compiled = torch.compile(lambda *qkv: aule.flash_attention(*qkv, False), fullgraph=True, dynamic=False)
+    for length, backend in ((256, "torch"), (4096, "triton")):
+        tensors = PORTABLE.moved(inputs(torch.float16, length, length, heads=16))
+        with aule.record() as report:
+            assert_matches_reference((compiled(*tensors[:3]), None), tensors, Options())
+        assert report.calls == {backend: 1}
 
 
 def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch):

@@ -246,4 +246,4 @@ def test_races_over_random_calls(monkeypatch):
         cache.clear()
         with aule.configure(fallback=False):
             assert_matches_reference(dispatch.dispatch(tensors, options), tensors, options)
-        assert len(cache.entries()) == 1
+        assert [entry.key.kind for entry in cache.entries()].count("race") == 1

@@ -102,9 +102,11 @@ def _build(name: str, device: torch.device) -> Built:
 
 def measure(name: str, mode: str, device: torch.device) -> StepMeasurement:
     """`mode` "compiled" compiles each repeated block, as diffusers recommends."""
-    stock, inputs = _build(name, device)
-    weights = {id(tensor): tensor for tensor in itertools.chain(stock.parameters(), stock.buffers())}
-    models: dict[str, Any] = {"aule": aule.enable(copy.deepcopy(stock, weights)), "stock": stock}
+    built, inputs = _build(name, device)
+    weights = {id(tensor): tensor for tensor in itertools.chain(built.parameters(), built.buffers())}
+    # Both are copies, because Python runs a copy of a model up to 1% slower than its original.
+    models: dict[str, Any] = {label: copy.deepcopy(built, dict(weights)) for label in ("aule", "stock")}
+    aule.enable(models["aule"])
     torch.compiler.reset()
     for model in models.values() if mode == "compiled" else ():
         model.compile_repeated_blocks(fullgraph=True, dynamic=False)
@@ -118,6 +120,6 @@ def measure(name: str, mode: str, device: torch.device) -> StepMeasurement:
         if not difference < allowed:
             raise UnsupportedError(f"Wrong result: the step differs from stock by {difference:.1e}.")
         slowest = max(timing.race(runners, device, rounds=1).values())
-        times = timing.race(runners, device, rounds=max(3, min(41, round(1.5 / slowest))))
+        times = timing.race(runners, device, rounds=max(3, min(101, round(4 / slowest))))
     ratio = times["stock"] / times["aule"]
     return StepMeasurement(name, mode, times["aule"], times["stock"], ratio, report.calls, difference)

@@ -118,9 +118,12 @@ class FusedKernel(Kernel):
             bias, blind = _bias(compact(tensors.mask), problem)
             return stock_sdpa(query, key, value, bias, scale=scale, enable_gqa=grouped).masked_fill(blind, 0), None
 
+        # torch takes a microsecond to parse keywords, which a UNet's many small calls would feel.
+        bare = not (copy or causal or problem.mask) and problem.group == 1 and scale == problem.head_dim**-0.5
+
         def without_autocast(tensors: Tensors) -> Result:
             if not torch._C._is_any_autocast_enabled():
-                return forward(tensors)
+                return (stock_sdpa(tensors[0], tensors[1], tensors[2]), None) if bare else forward(tensors)
             with torch.autocast(problem.device.type, enabled=False):
                 return forward(tensors)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from aule_kernels.scope import current_scope, set_exact
-from aule_kernels.settings import Layer, resolve
+from aule_kernels.settings import NO_LAYER, Layer, resolve
 
 _STATE = "_aule_steps"
 TRAINING_STEPS = 1000
@@ -21,7 +21,8 @@ class _StepWatcher:
         self.position, self.layer = position, layer
         self.pipe = None if pipe is None else weakref.ref(pipe)
         settings = resolve(layer)
-        self.breaks_graphs = bool(settings.approximations) and settings.approximate_range != (0, 1)
+        self.approximates = bool(settings.approximations)
+        self.breaks_graphs = self.approximates and settings.approximate_range != (0, 1)
         self.handles = (
             model.register_forward_pre_hook(self.before, with_kwargs=True),
             model.register_forward_hook(self.after, always_call=True),
@@ -42,8 +43,10 @@ class _StepWatcher:
 
     def _begin(self, timestep: Any) -> None:
         set_exact(False)
-        if timestep is not None and current_scope().settings(self.layer).approximations:
-            set_exact(current_scope().is_exact_at(self.progress(timestep), self.layer))
+        scope = current_scope()
+        as_enabled = scope.hosted == scope.configured == NO_LAYER  # resolving settings takes 0.1 ms
+        if timestep is not None and (self.approximates if as_enabled else scope.settings(self.layer).approximations):
+            set_exact(scope.is_exact_at(self.progress(timestep), self.layer))
 
     def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         timestep = args[self.position] if self.position < len(args) else kwargs.get("timestep")
