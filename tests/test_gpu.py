@@ -131,12 +131,17 @@ def test_a_first_call_passes_its_check_and_compiles_once(backend):
     assert set(program._compiled) == before
 
 
-def test_inductor_with_cuda_graphs():
+@pytest.mark.parametrize(("backend", "serves"), [("triton", "triton"), ("auto", "torch")])
+def test_inductor_with_cuda_graphs(backend, serves):
+    torch.compiler.reset()
     query, key, value = PORTABLE.moved(inputs(torch.float16, 300, 300, heads=2))[:3]
     compiled = torch.compile(lambda *qkv: aule.flash_attention(*qkv, False) + 1, fullgraph=True, mode="reduce-overhead")
     for _ in range(4):
         value.normal_()
-        assert torch.equal(compiled(query, key, value), aule.flash_attention(query, key, value, False) + 1)
+        with aule.configure(backend=backend):
+            got = compiled(query, key, value)
+        with aule.configure(backend=serves, fallback=False):
+            assert torch.equal(got, aule.flash_attention(query, key, value, False) + 1)
 
 
 @both_kernels

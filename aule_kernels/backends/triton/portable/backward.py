@@ -26,6 +26,7 @@ from aule_kernels.backends.triton.portable.tiles import (
     matrix,
     narrow,
     product,
+    score_product,
     split_tiles,
     store_tile,
 )
@@ -54,7 +55,7 @@ def _query_step(state, block, operands, row, first_key, extras, place, rule, EDG
     query, out_grad, stats = block
     key = load_tile(operands[0], first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
     value = load_tile(operands[1], first_key, 0, C.keys, C.width, C.value_dim, EDGE, C)
-    products, weight_grads = product(query, key.T, None, C), product(out_grad, value.T, None, C)
+    products, weight_grads = score_product(query, key, None, C), product(out_grad, value.T, None, C)
     rows, keys = row + tl.arange(0, C.rows)[:, None], first_key + tl.arange(0, C.keys)[None, :]
     weights, _, score_grads, grads = _differentiate(
         products, weight_grads, rows, keys, stats, extras, place, rule, EDGE, C
@@ -139,7 +140,7 @@ def _key_step(state, block, operands, row, extras, place, rule, EDGE: tl.constex
     rows = row + tl.arange(0, C.rows)
     inside = rows < place[0]
     stats = (_row_stats(Stats + rows, inside, -NEG_INF, EDGE), _row_stats(Stats + plane + rows, inside, 0.0, EDGE))
-    products, weight_grads = product(key, query.T, None, C), product(value, out_grad.T, None, C)
+    products, weight_grads = score_product(key, query, None, C), product(value, out_grad.T, None, C)
     _, weights, _, grads = _differentiate(
         products, weight_grads, rows[None, :], keys, stats, extras, place, rule, EDGE, C
     )

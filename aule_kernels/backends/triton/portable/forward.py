@@ -14,6 +14,7 @@ from aule_kernels.backends.triton.portable.tiles import (
     matrix,
     narrow,
     product,
+    score_product,
     split_tiles,
     store_tile,
 )
@@ -27,11 +28,12 @@ def _step(state, query, operands, row, first_key, column, extras, place, rule, E
     out, total, peak = state
     queries, keys, values, scales = operands
     key = load_tile(keys, first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
-    products = product(query, key.T, None, C)
+    products = score_product(query, key, None, C)
     # A head too wide for registers keeps one chunk of its queries there, and rereads the rest from the cache.
     for chunk in tl.static_range(C.depth, C.head_dim, C.depth):
         key = load_tile(keys, first_key, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
-        products = product(load_tile(queries, row, chunk, C.rows, C.depth, C.head_dim, True, C), key.T, products, C)
+        query_chunk = load_tile(queries, row, chunk, C.rows, C.depth, C.head_dim, True, C)
+        products = score_product(query_chunk, key, products, C)
 
     scale = rule.scale
     if len(scales) > 0:
@@ -45,7 +47,11 @@ def _step(state, query, operands, row, first_key, column, extras, place, rule, E
     if extras[2] is not None:
         weights *= keep_factors(row_index, key_index, place, rule)
     value = load_tile(values, first_key, column, C.keys, C.width, C.value_dim, EDGE, C)
-    return product(narrow(weights, value.dtype, C), value, out * shrink[:, None], C), total, raised
+    if value.dtype == tl.float32:  # a tile is summed alone, for the same reason as in `score_product`
+        out = tl.fma(out, shrink[:, None], product(weights, value, None, C))
+    else:
+        out = product(narrow(weights, value.dtype, C), value, out * shrink[:, None], C)
+    return out, total, raised
 
 
 @triton.jit

@@ -129,6 +129,36 @@ def product(left, right, total, C: tl.constexpr):
 
 
 @triton.jit
+def _halves(tile):
+    return tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+
+
+@triton.jit
+def _add(left, right):
+    """Triton would fold a plain sum of products back into one long product."""
+    return tl.fma(left, 1.0, right)
+
+
+@triton.jit
+def _two_sums(left, right, C: tl.constexpr):
+    lefts, rights = _halves(left), _halves(right)
+    return _add(product(lefts[0], rights[0].T, None, C), product(lefts[1], rights[1].T, None, C))
+
+
+@triton.jit
+def score_product(left, right, total, C: tl.constexpr):
+    """`left` times `right` transposed. In fp32 the rounding of one long sum shows, so there it is four short ones."""
+    if left.dtype == tl.float32 and left.shape[1] >= 64:
+        lefts, rights = _halves(left), _halves(right)
+        products = _two_sums(lefts[0], rights[0], C) + _two_sums(lefts[1], rights[1], C)
+        if total is not None:
+            products += total
+        return products
+    else:
+        return product(left, right.T, total, C)
+
+
+@triton.jit
 def split_tiles(
     first, COUNT: tl.constexpr, length, behind, ahead, BEHIND: tl.constexpr, AHEAD: tl.constexpr, SIZE: tl.constexpr
 ):
