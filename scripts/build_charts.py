@@ -1,5 +1,6 @@
 """Draw the charts in docs/images from the tables of docs/performance.md."""
 
+import math
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -41,13 +42,14 @@ def speed() -> str:
 
 
 def quality() -> str:
-    left, bottom, per_ratio, per_error = 60, 300, 135, 2000
+    points = sorted((float(row["Ratio"]), float(row["Error"]), row["Mode"]) for row in table("Fast modes"))
+    left, bottom, per_error, fastest = 60, 300, 2000, math.ceil(points[-1][0])
+    per_ratio = (WIDTH - left - 110) / (fastest - 1)  # the rest is for the last label
     parts = [text(WIDTH - 16, bottom + 38, "Speed against torch", "end")]
-    parts += [text(left + per_ratio * (tick - 1), bottom + 18, f"{tick}x", "middle") for tick in range(1, 6)]
+    parts += [text(left + per_ratio * (tick - 1), bottom + 18, f"{tick}x", "middle") for tick in range(1, fastest + 1)]
     for error in (0, 0.04, 0.08, 0.12):
         y = bottom - per_error * error
         parts += [line(left, y, WIDTH - 16, y), text(left - 8, y + 4, f"{error:g}", "end")]
-    points = sorted((float(row["Ratio"]), float(row["Error"]), row["Mode"]) for row in table("Fast modes"))
     for index, (ratio, error, mode) in enumerate(points):
         x, y = left + per_ratio * (ratio - 1), bottom - per_error * error
         crowded = any(abs(error - other) < 0.008 for _, other, _ in points[index + 1 :])
