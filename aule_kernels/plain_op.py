@@ -4,6 +4,7 @@ A compiled UNet is bound by the host, and runs this code from a cold cache, wher
 shows. So what is known at compile time is folded into one string, and short calls go straight to torch.
 """
 
+import dataclasses
 import functools
 import json
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.torch import stock_sdpa
+from aule_kernels.backends.torch.fused import needs_copy
 from aule_kernels.backends.triton.card import card_of
 from aule_kernels.dispatch import dispatch
 from aule_kernels.problem import HALF_DTYPES, Options, Strides, Tensors, dense_like, describe, dtype_name, laid_out_like
@@ -19,9 +21,9 @@ from aule_kernels.report import Call
 from aule_kernels.scope import Scope, current_scope
 from aule_kernels.settings import Layer
 
-# About 30 microseconds of an H100, or 100 of a consumer card. A faster kernel cannot win back the dispatcher's time.
+# About 30 microseconds of an H100, where a faster kernel cannot win back the dispatcher's time.
 SHORT_FLOPS_PER_PROCESSOR = 120e6
-SHORT = "auto: in a compiled graph, a call this short is quickest on torch"
+SHORT = "auto: in a compiled graph, a call this short goes to torch untimed"
 
 _autocasting = torch._C._is_any_autocast_enabled
 _CALL = "Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, str layer"
@@ -43,27 +45,32 @@ def _short_call(kind: str, layer: Layer, hosted: Layer, configured: Layer) -> tu
     settings = Scope(hosted, configured).settings(layer)
     if not kind or settings.backend != "auto" or settings.check_finite or settings.approximations:
         return None
-    *operands, device = json.loads(kind)
-    stand_ins = (torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for shape, dtype in operands)
-    problem = describe(Tensors(*stand_ins), Options(), False)
+    *operands, aligned, device = json.loads(kind)
+    stand_ins = (
+        torch.empty_strided(*layout, dtype=getattr(torch, dtype), device="meta") for *layout, dtype in operands
+    )
+    problem = dataclasses.replace(describe(Tensors(*stand_ins), Options(), False), aligned=aligned)
     width = problem.head_dim
     fused = problem.dtype in HALF_DTYPES and problem.group == 1 and width == problem.value_dim <= 256 and width % 8 == 0
     flops = 4 * problem.batch * problem.heads * problem.queries * problem.keys * width
     short = 0 < flops < _short_flops(torch.device(device))
     usual = (problem.queries * problem.heads * width, width, problem.heads * width, 1)
-    return (Call("torch", "sdpa", str(problem), (SHORT,)), usual) if fused and short else None
+    return (
+        (Call("torch", "sdpa", str(problem), (SHORT,)), usual) if fused and short and not needs_copy(problem) else None
+    )
 
 
 def _with_kind(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, layer: Layer
 ) -> Any:
     """Runs while the graph is compiled. A masked call, or one whose sizes vary, has no kind."""
-    operands = [(tensor.shape, dtype_name(tensor.dtype)) for tensor in (query, key, value)]
-    fixed = all(type(size) is int for shape, _ in operands for size in shape)
-    has_kind = fixed and mask is None and (scale is None or scale > 0)
-    return _of_kind(
-        query, key, value, mask, scale, layer, json.dumps([*operands, str(query.device)]) if has_kind else ""
-    )
+    tensors, kind = (query, key, value), ""
+    numbers = [number for t in tensors for number in (*t.shape, *t.stride(), t.storage_offset())]
+    if all(type(number) is int for number in numbers) and mask is None and (scale is None or scale > 0):
+        operands = [(t.shape, t.stride(), dtype_name(t.dtype)) for t in tensors]
+        aligned = all(t.storage_offset() * t.dtype.itemsize % 16 == 0 for t in tensors)
+        kind = json.dumps([*operands, aligned, str(query.device)])
+    return _of_kind(query, key, value, mask, scale, layer, kind)
 
 
 def _dispatched(

@@ -198,6 +198,26 @@ def test_a_short_call_has_the_strides_and_dtype_that_the_graph_expects(monkeypat
         assert torch.ops.aule.plain_attention(query, query, query, None, None, ops.NO_LAYER).dtype == torch.float16
 
 
+@pytest.mark.parametrize("layout", ["unaligned", "ragged", "strided", "broadcast", "far rows"])
+def test_a_short_call_that_torch_cannot_read_safely_is_dispatched(monkeypatch, layout):
+    monkeypatch.setattr(plain_op, "_short_flops", lambda device: 1e6)
+    monkeypatch.setattr(plain_op, "_short_call", plain_op._short_call.__wrapped__)
+    row, column, offset = {
+        "unaligned": (8, 1, 1),
+        "ragged": (9, 1, 0),
+        "strided": (16, 2, 0),
+        "broadcast": (0, 1, 0),
+        "far rows": (2**24, 1, 0),
+    }[layout]
+    query = normal(1, 1, 2, 8, dtype=torch.float16)
+    key = normal(row + 32, dtype=torch.float16).as_strided(query.shape, (32, 32, row, column), offset)
+    with aule.record() as report:
+        out = torch.ops.aule.plain_attention(query, key, key, None, None, ops.NO_LAYER)
+    assert plain_op.SHORT not in report.fallbacks
+    want = torch_sdpa(query.float(), key.float(), key.float())
+    torch.testing.assert_close(out.float(), want, atol=2e-3, rtol=2e-3)
+
+
 def test_install_and_uninstall():
     functional, tensors = torch.nn.functional, normal(3, 1, 2, 5, 8)
     try:
