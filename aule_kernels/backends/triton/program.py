@@ -164,7 +164,7 @@ class Program:
                 _compiled[key] = self.compile(card)
             kernel = _compiled[key]
             kernel[self.blocks, 1, 1]  # loads it, or raises OutOfResources
-        # What `kernel[grid]` would call, less the profilers' hooks, which cost as much as the launch.
+        # What `kernel[grid]` would call, less the profilers' hooks and their bookkeeping.
         run, index, blocks = kernel.run, device.index, self.blocks
         handles = (kernel.function, kernel.packed_metadata, None, None, None)
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream

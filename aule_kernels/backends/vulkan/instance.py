@@ -12,7 +12,7 @@ from aule_kernels.backends.vulkan.api import ffi, lib, struct, vk
 
 VULKAN_1_1, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 1, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")
-# By kind, and whether it has matrices: some tenths of a second on the slowest such GPU. No less, because a large
+# By kind, and whether it has matrices: by estimate, tenths of a second on a slow one. No less, because a large
 # GPU stands part idle at the end of each submit.
 _SUBMIT_FLOPS = {("discrete", True): 400e9, ("discrete", False): 100e9}
 _SMALL_GPU_SUBMIT_FLOPS = 10e9
