@@ -20,13 +20,12 @@ MIN_SPARSE_LENGTH = 4096
 class Mode(NamedTuple):
     """With `int8`, query and key are int8, and come with scales.
 
-    With `listed`, each block of queries visits only the key blocks in its list: first the `biased` ones at the
-    front of the keys, under one row of the mask, and then the rest of its `listed`, unmasked.
+    With `listed`, each block of queries visits only the key blocks in its list: first those at the front of
+    the keys, under one row of the mask, and then the rest of its `listed`, unmasked.
     """
 
     int8: bool = False
     listed: int = 0
-    biased: int = 0
 
 
 class Aids(NamedTuple):

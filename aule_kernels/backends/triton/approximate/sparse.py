@@ -42,7 +42,7 @@ class Geometry(NamedTuple):
         return cls(triton.cdiv(length, QUERY_BLOCK), blocks, leftover, kept, front)
 
     def mode(self, quantised: bool) -> Mode:
-        return Mode(quantised, listed=self.front // KEY_BLOCK + self.kept, biased=self.front // KEY_BLOCK)
+        return Mode(quantised, listed=self.front // KEY_BLOCK + self.kept)
 
 
 def _padded(operand: Operand, length: int, quantised: bool = False) -> Operand:
