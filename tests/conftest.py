@@ -28,8 +28,26 @@ if not torch.cuda.is_available():
 for name in [name for name in os.environ if name.startswith("AULE_") and not name.startswith("AULE_TEST_")]:
     del os.environ[name]
 
+import numpy as np
+from triton.runtime.interpreter import InterpreterBuilder
+
 from aule_kernels import cache, dispatch, errors, routing, settings
 from aule_kernels.trials import check, race
+
+
+def sum_in_order(create_dot):
+    """On a GPU, an fp32 product and its transpose have the same bits. With the interpreter's BLAS they do not."""
+
+    def in_order(builder, left, right, total, *options):
+        result = create_dot(builder, left, right, total, *options)
+        if left.data.dtype == np.float32:
+            result.data = np.einsum("ik,kj->ij", *map(np.ascontiguousarray, (left.data, right.data))) + total.data
+        return result
+
+    return in_order
+
+
+InterpreterBuilder.create_dot = sum_in_order(InterpreterBuilder.create_dot)
 
 
 def pytest_addoption(parser):

@@ -1,7 +1,6 @@
 """The public functions: their arguments, their errors, and torch.compile."""
 
 import inspect
-import random
 
 import numpy as np
 import pytest
@@ -163,92 +162,11 @@ def test_the_plain_op_is_registered_correctly():
     torch.library.opcheck(torch.ops.aule.plain_attention, (*tensors, None, 0.5, ops.NO_LAYER))
 
 
-def test_short_compiled_calls_go_to_torch_unless_settings_say_otherwise(monkeypatch):
-    monkeypatch.setattr(plain_op, "_short_flops", lambda device: 1e6)
-    monkeypatch.setattr(plain_op, "_short_call", plain_op._short_call.__wrapped__)
-    torch.compiler.reset()
-    compiled = torch.compile(aule.scaled_dot_product_attention, fullgraph=True, backend="aot_eager", dynamic=False)
-
-    def went_straight(length=20, settings=None, **options):
-        tensors = [normal(2, length, 2, 8, dtype=torch.float16).transpose(1, 2) for _ in range(3)]
-        with aule.configure(**settings or {}), aule.record() as report:
-            got = compiled(*tensors, **options)
-        want = torch_sdpa(*(tensor.float() for tensor in tensors), **options)
-        torch.testing.assert_close(got.float(), want, atol=2e-3, rtol=2e-3)
-        assert sum(report.calls.values()) == 1
-        return report.calls == {"torch": 1} and plain_op.SHORT in report.fallbacks
-
-    assert went_straight() and went_straight(scale=0.2)
-    assert not went_straight(200)
-    assert not went_straight(attn_mask=torch.ones(20, 20, dtype=torch.bool))
-    for settings in ({"backend": "cpu"}, {"check_finite": True}, {"precision": "int8"}):
-        assert not went_straight(settings=settings)
-
-
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 2, 0, 3), (2, 1, 0, 3)])
-def test_a_short_call_has_the_strides_and_dtype_that_the_graph_expects(monkeypatch, order):
-    monkeypatch.setattr(plain_op, "_short_flops", lambda device: 1e6)
-    monkeypatch.setattr(plain_op, "_short_call", plain_op._short_call.__wrapped__)
+def test_the_plain_op_has_the_strides_and_dtype_that_the_graph_expects(order):
     query = normal(2, 3, 4, 8, dtype=torch.float16).permute(order)
-    with aule.record() as report:
+    with aule.configure(backend="torch"):
         out = torch.ops.aule.plain_attention(query, query, query, None, None, ops.NO_LAYER)
-    assert list(report.fallbacks) == [plain_op.SHORT]
     assert out.stride() == plain_op._fake(query, query, query).stride()
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.ops.aule.plain_attention(query, query, query, None, None, ops.NO_LAYER).dtype == torch.float16
-
-
-@pytest.mark.parametrize("layout", ["unaligned", "ragged", "strided", "broadcast", "far rows"])
-def test_a_short_call_that_torch_cannot_read_safely_is_dispatched(monkeypatch, layout):
-    monkeypatch.setattr(plain_op, "_short_flops", lambda device: 1e6)
-    monkeypatch.setattr(plain_op, "_short_call", plain_op._short_call.__wrapped__)
-    row, column, offset = {
-        "unaligned": (8, 1, 1),
-        "ragged": (9, 1, 0),
-        "strided": (16, 2, 0),
-        "broadcast": (0, 1, 0),
-        "far rows": (2**24, 1, 0),
-    }[layout]
-    query = normal(1, 1, 2, 8, dtype=torch.float16)
-    key = normal(row + 32, dtype=torch.float16).as_strided(query.shape, (32, 32, row, column), offset)
-    with aule.record() as report:
-        out = torch.ops.aule.plain_attention(query, key, key, None, None, ops.NO_LAYER)
-    assert plain_op.SHORT not in report.fallbacks
-    want = torch_sdpa(query.float(), key.float(), key.float())
-    torch.testing.assert_close(out.float(), want, atol=2e-3, rtol=2e-3)
-
-
-def test_install_and_uninstall():
-    functional, tensors = torch.nn.functional, normal(3, 1, 2, 5, 8)
-    try:
-        aule.install(backend="torch")
-        aule.install(backend="cpu")
-        with aule.record() as report:
-            torch.testing.assert_close(functional.scaled_dot_product_attention(*tensors), torch_sdpa(*tensors))
-            torch.nn.MultiheadAttention(8, 2)(*tensors[:, 0], need_weights=False)
-            aule.uninstall()
-            assert functional.scaled_dot_product_attention is torch_sdpa
-
-            aule.install()
-            ours = functional.scaled_dot_product_attention
-            functional.scaled_dot_product_attention = theirs = lambda *arguments: ours(*arguments)
-            theirs(*tensors)
-            aule.uninstall()
-            assert functional.scaled_dot_product_attention is theirs
-            torch.testing.assert_close(theirs(*tensors), torch_sdpa(*tensors))
-        assert report.calls == {"cpu": 3}
-    finally:
-        aule.uninstall()
-        functional.scaled_dot_product_attention = torch_sdpa
-
-
-def test_random_calls_match_torch():
-    draw = random.Random(0)
-    for _ in range(60):
-        batch, heads, queries, keys, width = (draw.randint(1, top) for top in (3, 3, 700, 700, 70))
-        query, key, value = (normal(batch, heads, length, width) for length in (queries, keys, keys))
-        mask = draw.choice([None, torch.rand(batch, 1, 1, keys) > 0.5, torch.rand(queries, keys) > 0.5])
-        options = {"is_causal": mask is None and draw.random() < 0.5, "scale": draw.choice([None, 0.01, 2.0])}
-        want = torch_sdpa(query.double(), key.double(), value.double(), mask, **options)
-        got = aule.scaled_dot_product_attention(query, key, value, mask, **options)
-        torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)

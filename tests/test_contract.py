@@ -81,6 +81,22 @@ def test_one_score_far_above_the_rest(target, dtype, where, height):
     check(target, tensors)
 
 
+@pytest.mark.parametrize("height", [40, 72, 83])
+def test_a_last_score_just_above_a_high_one(target, dtype, height):
+    """The high one nears the end of exp's range from the first tile, and the last one passes it."""
+    query, key, value = inputs(dtype, 140, 700, 128)[:3]
+    query, key = torch.zeros_like(query), torch.zeros_like(key)
+    query[..., 0], key[:, :, 300, 0], key[:, :, 699, 0] = 1, height, height + 5
+    value[:, :, 699] /= 256
+    check(target, Tensors(query, key, value), scale=1.0)
+
+
+def test_large_values_under_a_late_high_score(target, dtype):
+    tensors = inputs(dtype, 70, 700)
+    tensors.query[..., 0], tensors.key[:, :, 300, 0] = 8, 70
+    check(target, tensors._replace(value=tensors.value * (2**10 if dtype == torch.float16 else 2.0**40)))
+
+
 def test_all_scores_hugely_negative(target, dtype):
     tensors = inputs(dtype, 70, 700)
     tensors.query[..., 0], tensors.key[..., 0] = 100, -100

@@ -131,7 +131,7 @@ def test_a_first_call_passes_its_check_and_compiles_once(backend):
     assert set(program._compiled) == before
 
 
-@pytest.mark.parametrize(("backend", "serves"), [("triton", "triton"), ("auto", "torch")])
+@pytest.mark.parametrize(("backend", "serves"), [("triton", "triton"), ("torch", "torch"), ("auto", "triton")])
 def test_inductor_with_cuda_graphs(backend, serves):
     torch.compiler.reset()
     query, key, value = PORTABLE.moved(inputs(torch.float16, 300, 300, heads=2))[:3]
@@ -167,13 +167,18 @@ def test_tiles_of_different_swizzles(head_dim, value_dim, strided):
     check(PORTABLE, inputs(torch.float16, 124, 261, value_dim, value_dim=head_dim))
 
 
-def test_a_compiled_graph_leaves_only_short_calls_to_torch():
-    compiled = torch.compile(lambda *qkv: aule.flash_attention(*qkv, False), fullgraph=True, dynamic=False)
-    for length, backend in ((256, "torch"), (4096, "triton")):
-        tensors = PORTABLE.moved(inputs(torch.float16, length, length, heads=16))
-        with aule.record() as report:
-            assert_matches_reference((compiled(*tensors[:3]), None), tensors, Options())
-        assert report.calls == {backend: 1}
+@pytest.mark.parametrize("direct", [False, True])
+def test_launches_follow_their_tensors_to_new_addresses(monkeypatch, direct):
+    from aule_kernels.backends.triton import launch
+
+    monkeypatch.setattr(launch, "MAX_ADDRESSES", 2)
+    if not direct:
+        monkeypatch.setattr(launch, "_has_known_launcher", lambda kernel: False)
+    calls = [PORTABLE.moved(inputs(torch.float16, 100, 9000)) for _ in range(3)]
+    with TRITON[0].pinned():
+        outs = [aule.flash_attention(*calls[index][:3], False) for index in (0, 1, 0, 2, 1, 1)]
+    for index, out in zip((0, 1, 0, 2, 1, 1), outs, strict=True):
+        assert_matches_reference((out, None), calls[index], Options())
 
 
 def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch):

@@ -12,7 +12,6 @@ from support.contract import (
     every_target_and_dtype,
     inputs,
     normal,
-    rounding_step,
     with_dropout,
 )
 
@@ -27,6 +26,13 @@ def limited(target):
 
 def declines_gradients(target):
     return not target.kernel.trains or (target.fused and target.device == "cpu")
+
+
+def check_one_key_a_row(target, tensors, dropout_p=0.0):
+    """torch's own fp32 kernel misses the tolerance here. docs/backends.md says so, and this tests its remedy."""
+    avoided = target.fused and tensors.query.dtype == torch.float32
+    may_refuse = limited(target) if dropout_p else avoided or declines_gradients(target)
+    check_gradients(target, tensors, may_refuse, dropout_p=dropout_p, deterministic=avoided)
 
 
 def packed(tensors, query_lengths, key_lengths):
@@ -89,12 +95,22 @@ def test_dropout_is_the_same_in_both_passes(target, dtype):
     assert 0.27 < float((out == 0).float().mean()) < 0.33
 
 
-def test_the_outputs_rounding_does_not_add_up_in_a_key_gradient(target, dtype):
-    """A lone key's true gradient is 0. Without a correction, 700 queries leave it at five 16-bit rounding steps."""
-    tensors = with_dropout(target.moved(inputs(dtype, 700, 1, 40)))
-    out, _ = target.run(tensors._replace(key=tensors.key.requires_grad_()), Options(dropout_p=0.2), limited(target))
-    out.backward(torch.randn_like(out))
-    assert tensors.key.grad.abs().max() < rounding_step(out, torch.float16) / 10
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1, 0.2])
+def test_gradients_with_one_key(target, dtype, dropout_p):
+    """Those of query and key are exactly 0, in plain attention too, so any rounding shows, and adds up in the key's."""
+    tensors = inputs(dtype, 700, 1, 40)
+    check_one_key_a_row(target, with_dropout(tensors) if dropout_p else tensors, dropout_p=dropout_p)
+
+
+@pytest.mark.parametrize("cause", ["mask", "scores"])
+def test_gradients_when_one_key_fills_each_row(target, dtype, cause):
+    tensors = inputs(dtype, 300, 300)
+    if cause == "mask":
+        tensors = tensors._replace(mask=torch.arange(300) == 200)
+    else:
+        key = torch.nn.functional.normalize(tensors.key.float(), dim=3).mul(8).to(dtype)
+        tensors = tensors._replace(query=key * 4, key=key)
+    check_one_key_a_row(target, tensors)
 
 
 def test_causal_gradients_over_more_heads_than_a_band(target, dtype):

@@ -141,7 +141,7 @@ class Probe(NamedTuple):
         query, key, value = self._normal(generator)
         # Sharp rows magnify the error that int8 and 16-bit gradients are allowed.
         for start, sharpness in enumerate((2, 2) if self.int8 or self.gradients else (4, 16, 48)):
-            query[:, :, start::5] *= sharpness
+            query[:, 0, start::5] *= sharpness  # the other head stays on a kernel's quick path
         key[:, :, -1] *= 2
         return [query, key, value]
 

@@ -8,7 +8,7 @@ and the same description compiles for any card, present or not.
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from aule_kernels.backends.triton.card import Card
-
-Launch = Callable[..., None]
+from aule_kernels.backends.triton.launch import Describe, Launch, launcher
 
 _TYPE_NAMES = {
     torch.bool: "u1",
@@ -39,10 +38,11 @@ _compile_lock = threading.Lock()
 
 @dataclasses.dataclass(frozen=True)
 class PerCall:
-    """An argument that is passed at each launch: a pointer or a tensor descriptor."""
+    """An argument that is passed at each launch: a pointer or a tensor descriptor. Descriptors come first."""
 
     type_name: str
     divisor: int = 1
+    describe: Describe | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +83,8 @@ def pointer(dtype: torch.dtype, aligned: bool = True) -> PerCall:
     return PerCall(f"*{_TYPE_NAMES[dtype]}", 16 if aligned else 1)
 
 
-def descriptor(dtype: torch.dtype, block: Sequence[int], shared_layout: object) -> PerCall:
-    return PerCall(f"tensordesc<{_TYPE_NAMES[dtype]}{list(block)},{shared_layout!r}>")
+def descriptor(dtype: torch.dtype, block: Sequence[int], shared_layout: object, describe: Describe) -> PerCall:
+    return PerCall(f"tensordesc<{_TYPE_NAMES[dtype]}{list(block)},{shared_layout!r}>", describe=describe)
 
 
 def layout(strides: Sequence[int], dtype: torch.dtype, vectors: bool = True) -> Layout:
@@ -164,19 +164,8 @@ class Program:
                 _compiled[key] = self.compile(card)
             kernel = _compiled[key]
             kernel[self.blocks, 1, 1]  # loads it, or raises OutOfResources
-        # What `kernel[grid]` would call, less the profilers' hooks and their bookkeeping.
-        run, index, blocks = kernel.run, device.index, self.blocks
-        handles = (kernel.function, kernel.packed_metadata, None, None, None)
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-
-        def launch(*arguments: Any) -> None:
-            if current_device() == index:
-                run(blocks, 1, 1, current_stream(index), *handles, *arguments, *fixed)
-            else:
-                with torch.cuda.device(index):
-                    run(blocks, 1, 1, current_stream(index), *handles, *arguments, *fixed)
-
-        return launch
+        describers = [argument.describe for argument in self.per_call if argument and argument.describe]
+        return launcher(kernel, self.blocks, device.index, describers, fixed)
 
     def _interpret(self, fixed: tuple[Any, ...], *arguments: Any) -> None:
         # The interpreter patches triton.language while it runs, and computes with NumPy.

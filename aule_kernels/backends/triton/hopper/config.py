@@ -19,6 +19,7 @@ class Config:
     causal: bool = False
     mask_rows: bool = False  # the mask differs from query to query
     mask_blocks: bool = False  # it has one row for each block of queries, and covers only the first tiles
+    trains: bool = False
 
     @property
     def rows(self) -> int:

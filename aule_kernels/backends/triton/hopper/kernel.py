@@ -133,16 +133,16 @@ def _step(state, rings, query, scales, step, edge, shape, ME: gl.constexpr, C: g
         weights = quick(products, scale, peak)
     sums = lane_sums(weights)
     if edge is None:
-        overflowed = any_above(sums, weight_limit(value.dtype), ME)
+        overflowed = any_above(sums, weight_limit(value.dtype, C.trains), ME)
 
     out, probabilities = warpgroup_mma_wait(0, deps=[out, probabilities])
     if edge is not None:
         out *= per_row(shrink, out)
         totals *= per_row(shrink, totals)
     elif overflowed:
-        # fp16 overflows often on sharp inputs, and long before the fp32 weights do. Those can be scaled down.
+        # Sharp inputs pass a low limit often, and long before the fp32 weights overflow. Those can be scaled down.
         redo = True
-        if value.dtype == gl.float16:
+        if value.dtype == gl.float16 or C.trains:
             redo = any_above(sums + per_row(too_coarse(peak), sums), LARGEST_SUM, ME)
         if redo:
             weights, peak, shrink = careful(_floats(_products(query, key, C, False)) * scale, peak)

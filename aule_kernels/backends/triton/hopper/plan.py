@@ -1,7 +1,6 @@
 """Tiles, schedule and launch for the Hopper kernel, by rules over the shape."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.hopper import kernel, passes
 from aule_kernels.backends.triton.hopper.config import ROWS, Config, Schedule, Shape
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
-from aule_kernels.backends.triton.program import Constant, Layout, Program, Wide, descriptor, layout, pointer
+from aule_kernels.backends.triton.program import Constant, Layout, PerCall, Program, Wide, descriptor, layout, pointer
 from aule_kernels.problem import Problem, Strides, Tensors
 
 # By padded head_dim. Each fills the 227 KiB of shared memory or the register file, whichever ends first.
@@ -46,13 +45,21 @@ class Operand(NamedTuple):
     block: tuple[int, ...]
     dtype: torch.dtype
 
-    @property
-    def shared_layout(self) -> Any:
-        return gl.NVMMASharedLayout(min(self.block[3] * self.dtype.itemsize, 128), 8 * self.dtype.itemsize, rank=4)
+    def argument(self) -> PerCall:
+        """Descriptors are made from a template, since their constructor repeats checks that `refusals` has made."""
+        shared = gl.NVMMASharedLayout(min(self.block[3] * self.dtype.itemsize, 128), 8 * self.dtype.itemsize, rank=4)
+        geometry = map(list, (self.shape, self.strides, self.block))
+        fields = vars(TensorDescriptor(torch.empty(0, dtype=self.dtype), *geometry, shared))
+
+        def describe(tensor: Tensor) -> Any:
+            described = object.__new__(TensorDescriptor)
+            described.__dict__ = {**fields, "base": tensor}
+            return described
+
+        return descriptor(self.dtype, self.block, shared, describe)
 
 
 class Plan(NamedTuple):
-    operands: tuple[Operand, ...]
     main: Program
     merge: Program | None
     part_floats: int
@@ -96,7 +103,7 @@ def refusals(problem: Problem) -> list[str]:
 def choose_config(problem: Problem, mode: Mode = EXACT) -> Config:
     depth = min(max(triton.next_power_of_2(max(problem.head_dim, problem.value_dim)), 64), 512)
     mask_rows = not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
-    config = dataclasses.replace(CONFIGS[depth], causal=problem.causal, mask_rows=mask_rows)
+    config = dataclasses.replace(CONFIGS[depth], causal=problem.causal, mask_rows=mask_rows, trains=problem.needs_grad)
     if mode != EXACT or (96 < problem.head_dim <= depth == 128 and not problem.mask):
         config = dataclasses.replace(config, **TALL, mask_blocks=mode.listed > 0)
     if problem.mask and not mode.listed:  # a tile of the mask takes registers too
@@ -165,7 +172,6 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
     items = problem.batch * problem.heads * shape.slices * shape.blocks
     blocks, schedule = _schedule(problem, config, items, shape.tiles, card.processors)
     split_items = items - schedule.whole_items
-    operands = _operands(problem, config, mode)
     lse = pointer(torch.float32) if problem.needs_lse or problem.needs_grad else None
     lister = _lister(problem, config, shape) if problem.mask and not mode.listed else None
     layouts = (_mask_layout(problem, vectors=config.mask_blocks), _list_layout(problem, shape))
@@ -173,7 +179,7 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
         kernel.attention,
         blocks,
         [
-            *(descriptor(operand.dtype, operand.block, operand.shared_layout) for operand in operands),
+            *(operand.argument() for operand in _operands(problem, config, mode)),
             lse,
             pointer(torch.float32),
             pointer(problem.mask.dtype, aligned=config.mask_blocks) if problem.mask else None,
@@ -198,7 +204,6 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
         {"num_warps": 4},
     )
     return Plan(
-        operands,
         main,
         merge=None if problem.causal or problem.mask else merge,
         part_floats=(blocks + split_items) * config.rows * (config.width + 2) if split_items else 0,
@@ -207,25 +212,11 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
     )
 
 
-def _describer(operand: Operand) -> Callable[[Tensor], Any]:
-    """Makes descriptors from a template, since their constructor repeats checks that `refusals` has made."""
-    shape, strides, block = map(list, operand[:3])
-    fields = vars(TensorDescriptor(torch.empty(0, dtype=operand.dtype), shape, strides, block, operand.shared_layout))
-
-    def describe(tensor: Tensor) -> Any:
-        described = object.__new__(TensorDescriptor)
-        described.__dict__ = {**fields, "base": tensor}
-        return described
-
-    return describe
-
-
 def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
     plan = make_plan(problem, card, mode)
     device, dtype, out_shape, out_strides = problem.device, problem.dtype, problem.out_shape, problem.out_strides
     # The merge loads even if this length does not split, so that no later length has to compile it.
     main, merge, lister = (p.load(card, device) if p else None for p in (plan.main, plan.merge, plan.lister))
-    as_query, as_key, as_value, as_out = map(_describer, plan.operands)
     part_floats, list_ints, wants_lse = plan.part_floats, plan.list_ints, problem.needs_lse or problem.needs_grad
 
     def forward(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
@@ -238,18 +229,7 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
         if lister:
             lists = torch.empty(list_ints, dtype=torch.int32, device=device)
             lister(mask, lists)
-        main(
-            as_query(query),
-            as_key(key),
-            as_value(value),
-            as_out(out),
-            lse,
-            parts,
-            mask,
-            query_scales,
-            key_scales,
-            lists,
-        )
+        main(query, key, value, out, lse, parts, mask, query_scales, key_scales, lists)
         if merge and part_floats:
             merge(parts, out, lse)
         return out, lse

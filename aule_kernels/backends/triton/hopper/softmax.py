@@ -15,8 +15,13 @@ LARGEST_SUM = gl.constexpr(2.0**100)
 
 
 @gluon.constexpr_function
-def weight_limit(dtype: gl.dtype) -> float:
-    """fp16 ends at 65504. bf16 has fp32's range, and leaves the rest of it to the values."""
+def weight_limit(dtype: gl.dtype, trains: bool) -> float:
+    """fp16 ends at 65504. bf16 has fp32's range, and leaves the rest of it to the values.
+
+    Gradients need a row that one key fills to come out as exactly that key's value, so there such a weight must be 1.
+    """
+    if trains:
+        return 2.0**11 if dtype == gl.float16 else 2.0**8
     return 65000.0 if dtype == gl.float16 else 2.0**48
 
 

@@ -50,9 +50,9 @@ def _differentiate(products, weight_grads, rows, keys, stats, extras, place, rul
 
 
 @triton.jit
-def _query_step(state, block, operands, row, first_key, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
-    query_grad, total, residue = state
-    query, out_grad, stats = block
+def _query_step(state, block, operands, first_key, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
+    sums, total = state
+    query, out_grad, stats, row = block
     key = load_tile(operands[0], first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
     value = load_tile(operands[1], first_key, 0, C.keys, C.width, C.value_dim, EDGE, C)
     products, weight_grads = score_product(query, key, None, C), product(out_grad, value.T, None, C)
@@ -60,11 +60,22 @@ def _query_step(state, block, operands, row, first_key, extras, place, rule, EDG
     weights, _, score_grads, grads = _differentiate(
         products, weight_grads, rows, keys, stats, extras, place, rule, EDGE, C
     )
-    if C.additive:
-        total += tl.sum(weights, 1)
-    if C.refine_offsets:
-        residue += tl.sum(score_grads, 1)
-    return product(narrow(grads, key.dtype, C), key, query_grad, C), total, residue
+    if len(sums.shape) == 1:
+        sums += tl.sum(score_grads, 1)
+    else:
+        sums = product(narrow(grads, key.dtype, C), key, sums, C)
+    return sums, total + tl.sum(weights, 1)
+
+
+@triton.jit
+def _sum_over_keys(zeros, block, operands, tiles, extras, place, rule, C: tl.constexpr):
+    """A vector of `zeros` sums the scores' gradient, and a matrix the query's. With it, 1 over the weights' sum."""
+    state = (zeros, tl.zeros([C.rows], tl.float32))
+    for tile in range(tiles[1], tiles[2]):
+        state = _query_step(state, block, operands, tile * C.keys, extras, place, rule, False, C)
+    for edge in tl.range(edge_count(tiles), num_stages=1):
+        state = _query_step(state, block, operands, edge_tile(tiles, edge) * C.keys, extras, place, rule, True, C)
+    return state[0], tl.where(state[1] == 0, 0.0, 1 / state[1])
 
 
 @triton.jit
@@ -90,14 +101,6 @@ def query_gradient(
     flat_head = tl.cast(batch * shape.heads + head, tl.int64)
     lse = tl.load(Lse + flat_head * shape.queries + first_query + rows, inside, other=NEG_INF)
     reference = tl.where(lse == NEG_INF, -NEG_INF, lse if C.natural_units else lse * LOG2_E)
-    offset, lse_grad = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1), 0.0
-    if LseGrad is not None:
-        lse_grad = tl.load(LseGrad + flat_head * shape.queries + first_query + rows, inside, other=0.0)
-        offset -= lse_grad
-    stats = Stats + flat_head * 3 * shape.queries + first_query + rows
-    tl.store(stats, reference, inside)
-    if not C.refine_offsets:
-        tl.store(stats + shape.queries, offset, inside)
 
     operands = (
         matrix(K, layouts[1], batch, head // shape.group, first_key, keys),
@@ -106,21 +109,23 @@ def query_gradient(
     extras = (Mask, Slopes, Seed)
     place = find_place(extras, rule, entry, head, shape.heads, queries, keys, C)
     tiles = split_tiles(row + place[2], C.rows, keys, rule.left, rule.right, C.has_left, C.has_right, C.keys)
-    block = (query, out_grad, (reference[:, None], offset[:, None]))
-    state = (tl.zeros([C.rows, C.depth], tl.float32), tl.zeros([C.rows], tl.float32), tl.zeros([C.rows], tl.float32))
-    for tile in range(tiles[1], tiles[2]):
-        state = _query_step(state, block, operands, row, tile * C.keys, extras, place, rule, False, C)
-    for edge in tl.range(edge_count(tiles), num_stages=1):
-        state = _query_step(state, block, operands, row, edge_tile(tiles, edge) * C.keys, extras, place, rule, True, C)
-    query_grad, total, residue = state
 
-    if C.additive:
-        # Beside a mask such as finfo.min, the LSE has no bits left for the log of the sum. Renormalise.
-        correction = tl.where(total == 0, 0.0, 1 / total)
+    offset = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1)
+    if C.refine_offsets:  # a row of the scores' gradient sums to 0, and anything else is the offset's error
+        block = (query, out_grad, (reference[:, None], offset[:, None]), row)
+        error, correction = _sum_over_keys(tl.zeros_like(offset), block, operands, tiles, extras, place, rule, C)
+        offset += error * correction
+    if LseGrad is not None:
+        offset -= tl.load(LseGrad + flat_head * shape.queries + first_query + rows, inside, other=0.0)
+    stats = Stats + flat_head * 3 * shape.queries + first_query + rows
+    tl.store(stats, reference, inside)
+    tl.store(stats + shape.queries, offset, inside)
+
+    block, zeros = (query, out_grad, (reference[:, None], offset[:, None]), row), tl.zeros(query.shape, tl.float32)
+    query_grad, correction = _sum_over_keys(zeros, block, operands, tiles, extras, place, rule, C)
+    if C.renormalise:
         tl.store(stats + 2 * shape.queries, correction, inside)
-        query_grad, residue = query_grad * correction[:, None], residue * correction
-    if C.refine_offsets:  # a row of the scores' gradient sums to the LSE's, and any more is the offset's error
-        tl.store(stats + shape.queries, offset + (residue - lse_grad), inside)
+        query_grad *= correction[:, None]
     store_tile(matrix(QueryGrad, layouts[4], *here), query_grad * rule.scale, row, 0, C.head_dim, C)
 
 
@@ -144,7 +149,7 @@ def _key_step(state, block, operands, row, extras, place, rule, EDGE: tl.constex
     _, weights, _, grads = _differentiate(
         products, weight_grads, rows[None, :], keys, stats, extras, place, rule, EDGE, C
     )
-    if C.additive:
+    if C.renormalise:
         correction = _row_stats(Stats + 2 * plane + rows, inside, 0.0, EDGE)
         weights, grads = weights * correction, grads * correction
     value_grad = product(narrow(weights, query.dtype, C), out_grad, value_grad, C)

@@ -12,6 +12,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap, so that one more thread block fits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +30,15 @@ class Config:
     mask_rows: bool  # the mask differs from query to query
     additive: bool
     # Scores go to base 2 with the scale, unless a bias is added: finfo.min times log2(e) would overflow.
+    # Nor in fp32, where that product's rounding shows.
     natural_units: bool
     wide_offsets: bool  # offsets within a tile need 64 bits
-    # The softmax's gradient has an offset, out . out_grad, whose error adds up in the key gradient. It shows
-    # under dropout, where a row that one key fills no longer rounds to exactly that key's value.
+    steady: bool  # try the inner tiles without a running maximum first
+    # Weights that are rebuilt from the LSE carry its rounding. That shows in fp32, and beside a mask such as
+    # finfo.min, which leaves the LSE no bits for the log of the sum.
+    renormalise: bool
+    # The softmax's gradient has an offset, out . out_grad, which must cancel exactly where one key fills a row.
+    # It does not under dropout, which rounds that row's output, or in fp32, where the order of the sum shows.
     refine_offsets: bool
     # The interpreter cannot multiply bfloat16, or round to it.
     emulate_bfloat16: bool
@@ -81,6 +87,9 @@ _TABLES = {
 # Cross-attention to a prompt is bound by memory, and wants many small thread blocks.
 FEW_KEYS = 128
 _FEW_KEYS_TILE = Tile(64, 32, 4, 2)
+# For heads of 128. Two of these fit a multiprocessor, and read each key for twice as many queries as a 64-row tile.
+HOPPER_INT8 = Tile(128, 64, 8, 3, registers=128)
+HOPPER_STEADY = Tile(128, 64, 8, 2, registers=128)
 # Where two tiles of different swizzles take turns at one address, ptxas 12.8 builds a wgmma descriptor from
 # registers that it has not set, and the result is wrong. A tile under 64 rows gets the older instruction.
 WITHOUT_WGMMA = Tile(32, 32, 2, 2)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from aule_kernels.backends.triton import mode
-from aule_kernels.backends.triton.portable.scores import LN_2, NEG_INF, exp, find_place, keep_factors, to_scores
+from aule_kernels.backends.triton.portable.scores import LN_2, LOG2_E, NEG_INF, exp, find_place, keep_factors, to_scores
 from aule_kernels.backends.triton.portable.tiles import (
     edge_count,
     edge_tile,
@@ -21,12 +21,16 @@ from aule_kernels.backends.triton.portable.tiles import (
 
 KEY_BLOCK = tl.constexpr(mode.KEY_BLOCK)
 QUERY_BLOCK = tl.constexpr(mode.QUERY_BLOCK)
+# exp2 gives 0 below 2^-126, and a sum that a later tile scales by that must be negligible.
+LARGEST_STEADY_SUM = tl.constexpr(2.0**110)
+# Steady scores are not rounded before the subtraction, and others are. Up to here, the weights agree.
+LARGEST_STEADY_PEAK = tl.constexpr(2.0**12)
 
 
 @triton.jit
-def _step(state, query, operands, row, first_key, column, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
-    out, total, peak = state
-    queries, keys, values, scales = operands
+def _products(query, operands, row, first_key, rule, EDGE: tl.constexpr, C: tl.constexpr):
+    """A tile of products, and the scale that makes them scores."""
+    queries, keys, _, scales = operands
     key = load_tile(keys, first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
     products = score_product(query, key, None, C)
     # A head too wide for registers keeps one chunk of its queries there, and rereads the rest from the cache.
@@ -38,6 +42,13 @@ def _step(state, query, operands, row, first_key, column, extras, place, rule, E
     scale = rule.scale
     if len(scales) > 0:
         products, scale = products.to(tl.float32), scales[0] * tl.load(scales[1] + first_key // KEY_BLOCK)
+    return products, scale
+
+
+@triton.jit
+def _step(state, query, operands, row, first_key, column, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
+    out, total, peak = state
+    products, scale = _products(query, operands, row, first_key, rule, EDGE, C)
     row_index, key_index = row + tl.arange(0, C.rows)[:, None], first_key + tl.arange(0, C.keys)[None, :]
     scores = to_scores(products, scale, row_index, key_index, extras, place, rule, EDGE, C)
     raised = tl.maximum(peak, tl.max(scores, 1))
@@ -46,12 +57,33 @@ def _step(state, query, operands, row, first_key, column, extras, place, rule, E
     total = total * shrink + tl.sum(weights, 1)
     if extras[2] is not None:
         weights *= keep_factors(row_index, key_index, place, rule)
-    value = load_tile(values, first_key, column, C.keys, C.width, C.value_dim, EDGE, C)
+    value = load_tile(operands[2], first_key, column, C.keys, C.width, C.value_dim, EDGE, C)
     if value.dtype == tl.float32:  # a tile is summed alone, for the same reason as in `score_product`
         out = tl.fma(out, shrink[:, None], product(weights, value, None, C))
     else:
         out = product(narrow(weights, value.dtype, C), value, out * shrink[:, None], C)
     return out, total, raised
+
+
+@triton.jit
+def _try_steady(state, query, operands, row, start, stop, column, rule, C: tl.constexpr):
+    """Take unmasked tiles with the first one's maximum as the reference, which needs no rescaling.
+
+    Returns the state and the first tile still to do: all of them again, if any row has left the safe range.
+    """
+    out, total, _ = state
+    products, scale = _products(query, operands, row, start * C.keys, rule, False, C)
+    peak = tl.max(products * (scale * LOG2_E), 1)
+    for tile in range(start, stop):
+        products, scale = _products(query, operands, row, tile * C.keys, rule, False, C)
+        weights = tl.exp2(tl.fma(products, scale * LOG2_E, -peak[:, None]))
+        total += tl.sum(weights, 1)
+        value = load_tile(operands[2], tile * C.keys, column, C.keys, C.width, C.value_dim, False, C)
+        out = product(narrow(weights, value.dtype, C), value, out, C)
+    in_range = (total < LARGEST_STEADY_SUM) & (tl.abs(peak) < LARGEST_STEADY_PEAK) & (tl.sum(tl.abs(out), 1) < -NEG_INF)
+    safe = tl.min(in_range.to(tl.int32)) == 1
+    state = (tl.where(safe, out, 0.0), tl.where(safe, total, 0.0), tl.where(safe, peak, NEG_INF))
+    return state, tl.where(safe, stop, start)
 
 
 @triton.jit
@@ -102,7 +134,10 @@ def attention(
             first = tl.load(entries + 2 + step // PARTS) * KEY_BLOCK + tl.cast(step, tl.int32) % PARTS * C.keys
             state = _step(state, query, operands, row, first, column, unmasked, place, rule, False, C)
     else:
-        for tile in range(tiles[1], tiles[2]):
+        start = tiles[1]
+        if C.steady and start < tiles[2]:
+            state, start = _try_steady(state, query, operands, row, start, tiles[2], column, rule, C)
+        for tile in range(start, tiles[2]):
             state = _step(state, query, operands, row, tile * C.keys, column, extras, place, rule, False, C)
         for index in tl.range(edge_count(tiles), num_stages=1):
             state = _step(

@@ -11,10 +11,22 @@ from triton.runtime.errors import OutOfResources
 from aule_kernels import dropout
 from aule_kernels.backends.base import Backward, Gradients, Result, Upstream, new_lse
 from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward
-from aule_kernels.backends.triton.portable.config import WITHOUT_WGMMA, Config, Rule, Shape, Tile, first_tile, shrinking
-from aule_kernels.backends.triton.program import Constant, Launch, Layout, PerCall, Program, layout, pointer
+from aule_kernels.backends.triton.portable.config import (
+    FEW_KEYS,
+    HOPPER_INT8,
+    HOPPER_STEADY,
+    WITHOUT_WGMMA,
+    Config,
+    Rule,
+    Shape,
+    Tile,
+    first_tile,
+    shrinking,
+)
+from aule_kernels.backends.triton.program import Constant, Layout, PerCall, Program, layout, pointer
 from aule_kernels.problem import UNBOUNDED, Problem, Strides, Tensors, strides_like
 
 MAX_RESIDENT_DEPTH = 256
@@ -40,8 +52,17 @@ def _mask_rows(problem: Problem, mode: Mode) -> bool:
     return not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
 
 
+def _is_steady(problem: Problem) -> bool:
+    """Only bf16 has the range. A mask or a bias can put the first tile far below the rest, and wider heads spill."""
+    if problem.mask or problem.softcap or problem.slope_strides or problem.dropout_p or problem.needs_grad:
+        return False
+    narrow = max(problem.head_dim, problem.value_dim) <= 128
+    return problem.dtype == torch.bfloat16 and narrow and problem.keys > FEW_KEYS
+
+
 def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, layouts: list[Strides]) -> Config:
     additive = problem.mask is not None and problem.mask.additive
+    fp32 = problem.dtype == torch.float32
     widest = _padded(max(problem.head_dim, problem.value_dim))
     return Config(
         rows=tile.rows,
@@ -56,9 +77,11 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, layouts: list[
         softcap=problem.softcap > 0,
         mask_rows=_mask_rows(problem, mode),
         additive=additive,
-        natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
+        natural_units=fp32 or additive or problem.softcap > 0 or problem.slope_strides is not None,
+        steady=_is_steady(problem),
+        renormalise=problem.needs_grad and (additive or fp32),
         wide_offsets=any(strides[2] * MAX_TILE_SIDE + strides[3] * widest >= 2**31 for strides in layouts),
-        refine_offsets=problem.needs_grad and problem.dropout_p > 0 and problem.dtype != torch.float32,
+        refine_offsets=problem.needs_grad and (problem.dropout_p > 0 or fp32),
         emulate_bfloat16=card.is_interpreter and problem.dtype == torch.bfloat16,
     )
 
@@ -106,7 +129,10 @@ def _program(
         rule,
         Constant(_config(problem, card, tile, mode, strides)),
     ]
-    return Program(kernel, blocks, inputs + outputs, fixed, {"num_warps": tile.warps, "num_stages": tile.stages})
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.registers:
+        options["maxnreg"] = tile.registers
+    return Program(kernel, blocks, inputs + outputs, fixed, options)
 
 
 def _blocks(problem: Problem, length: int, size: int) -> int:
@@ -154,6 +180,8 @@ def _swizzles_differ(problem: Problem, mode: Mode) -> bool:
 def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -> Tile:
     padded_dim = _padded(max(problem.head_dim, problem.value_dim))
     tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
+    if card.is_hopper and padded_dim == 128 and not (problem.mask or problem.banded):
+        tile = HOPPER_INT8 if mode.int8 else HOPPER_STEADY if _is_steady(problem) else tile
     if card.is_hopper and problem.dtype.itemsize == 2 and _swizzles_differ(problem, mode):
         tile = WITHOUT_WGMMA
     if mode.listed:  # 64 divides a block of queries
