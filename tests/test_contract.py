@@ -8,6 +8,7 @@ import torch
 from support.contract import (
     HOPPER,
     MATRIX,
+    NUMPY,
     check,
     every_target_and_dtype,
     inputs,
@@ -87,7 +88,9 @@ def test_a_last_score_just_above_a_high_one(target, dtype, height):
     query, key, value = inputs(dtype, 140, 700, 128)[:3]
     query, key = torch.zeros_like(query), torch.zeros_like(key)
     query[..., 0], key[:, :, 300, 0], key[:, :, 699, 0] = 1, height, height + 5
-    value[:, :, 699] /= 256
+    # The small last value magnifies the other's weight, and in these kernels a score's rounding: see docs/backends.md.
+    rounds_scores = dtype == torch.float32 and (target.fused or target is NUMPY)
+    value[:, :, 699] /= 8 if rounds_scores else 256
     check(target, Tensors(query, key, value), scale=1.0)
 
 

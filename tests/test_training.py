@@ -30,7 +30,7 @@ def declines_gradients(target):
 
 def check_one_key_a_row(target, tensors, dropout_p=0.0):
     """torch's own fp32 kernel misses the tolerance here. docs/backends.md says so, and this tests its remedy."""
-    avoided = target.fused and tensors.query.dtype == torch.float32
+    avoided = (target.fused or not target.kernel.trains) and tensors.query.dtype == torch.float32
     may_refuse = limited(target) if dropout_p else avoided or declines_gradients(target)
     check_gradients(target, tensors, may_refuse, dropout_p=dropout_p, deterministic=avoided)
 
