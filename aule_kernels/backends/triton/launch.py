@@ -25,11 +25,24 @@ def _through_triton(kernel: Any, blocks: int, describers: Sequence[Describe], fi
     return launch
 
 
+def _is_known(backend: str) -> bool:
+    return backend == "cuda" and triton.__version__.startswith("3.6.")
+
+
 def _has_known_launcher(kernel: Any) -> bool:
     metadata = kernel.metadata
-    if metadata.target.backend != "cuda" or not triton.__version__.startswith("3.6."):
-        return False
-    return not (metadata.global_scratch_size or metadata.profile_scratch_size)
+    return _is_known(metadata.target.backend) and not (metadata.global_scratch_size or metadata.profile_scratch_size)
+
+
+def prebuild(backend: str, signature: dict[str, Any], descriptors: int) -> None:
+    """Fill Triton 3.6's cache with the C code that a kernel will need, which can be built while the kernel compiles."""
+    if _is_known(backend):
+        from triton.backends.nvidia import driver
+
+        _ = triton.runtime.driver.active  # builds the driver's own module
+        code = driver.make_launcher({}, signature, [{}] * descriptors)
+        paths = (driver.library_dirs(), driver.include_dirs, driver.libraries)
+        driver.compile_module_from_src(code, "__triton_launcher", *paths)
 
 
 def _direct(kernel: Any, blocks: int, describers: Sequence[Describe], fixed: tuple[Any, ...]) -> Launch:

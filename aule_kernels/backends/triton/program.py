@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.launch import Describe, Launch, launcher
+from aule_kernels.backends.triton.launch import Describe, Launch, launcher, prebuild
 
 _TYPE_NAMES = {
     torch.bool: "u1",
@@ -141,14 +142,18 @@ class Program:
 
         return type_of((*self.per_call, *self.fixed), ()), constants, hints
 
+    @property
+    def _named_types(self) -> dict[str, Any]:
+        return dict(zip(self.kernel.arg_names, self._signature[0], strict=True))
+
     def compile(self, card: Card) -> Any:
-        types, constants, hints = self._signature
+        _, constants, hints = self._signature
         source_type = ASTSource
         if self.kernel.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource
 
             source_type = GluonASTSource
-        source = source_type(self.kernel, dict(zip(self.kernel.arg_names, types, strict=True)), constants, hints)
+        source = source_type(self.kernel, self._named_types, constants, hints)
         # With its scale fused into the subtraction, a large score differs from itself as the row's peak,
         # by enough to overflow. Kernels ask for a fused multiply-add where it is safe.
         return triton.compile(source, target=target_of(card), options={"enable_fp_fusion": False, **self.options})
@@ -158,13 +163,15 @@ class Program:
         fixed = _values(tuple(self.fixed))
         if card.is_interpreter:
             return functools.partial(self._interpret, fixed)
+        describers = [argument.describe for argument in self.per_call if argument and argument.describe]
         key = (self.kernel, device, repr((self._signature, self.options)))
         with _compile_lock, torch.cuda.device(device):
             if key not in _compiled:
-                _compiled[key] = self.compile(card)
+                with ThreadPoolExecutor(1, "aule-build") as thread:  # if it fails, loading does that work, and says why
+                    thread.submit(prebuild, target_of(card).backend, self._named_types, len(describers))
+                    _compiled[key] = self.compile(card)
             kernel = _compiled[key]
             kernel[self.blocks, 1, 1]  # loads it, or raises OutOfResources
-        describers = [argument.describe for argument in self.per_call if argument and argument.describe]
         return launcher(kernel, self.blocks, device.index, describers, fixed)
 
     def _interpret(self, fixed: tuple[Any, ...], *arguments: Any) -> None:
