@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import diffusers
 import pytest
@@ -125,6 +126,14 @@ def test_mistakes_get_one_sentence(arguments, message, tmp_path, monkeypatch, ca
     (line,) = [line for line in capfd.readouterr().err.splitlines() if line.startswith(("aule:", "Traceback"))]
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_download_is_tried_again_and_its_cause_is_named(tmp_path, monkeypatch, capfd):
+    download = mock.Mock(side_effect=[OSError("first"), OSError("second"), OSError("the disk is full")])
+    monkeypatch.setattr("diffusers.DiffusionPipeline.download", download)
+    monkeypatch.setattr("aule_kernels.cli.demo.DOWNLOAD_PAUSES", (0, 0))
+    assert main(["demo", f"--output={tmp_path / 'picture.png'}"]) == 1
+    assert "(OSError: the disk is full)" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -19,6 +19,7 @@ from aule_kernels.system import device_name
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 DEFAULT_PROMPT = "a lighthouse on a cliff at sunset, oil painting"
 UNCONDITIONAL_STEPS = 30
+DOWNLOAD_PAUSES = (1, 5)  # seconds
 # The default model's calls are so small that auto would give them all to torch, and show nothing of Aule.
 OWN_BACKENDS = {"cuda": "triton", "cpu": "cpu"}
 # A model that draws 32-pixel pictures fills a sheet with several, enlarged.
@@ -50,6 +51,18 @@ def _check_output(path: Path) -> None:
         path.unlink()
 
 
+def _download(name: str) -> Any:
+    """A hub or its mirror can fail for a moment. Each try keeps the files that the last one fetched."""
+    import diffusers
+
+    for pause in DOWNLOAD_PAUSES:
+        try:
+            return diffusers.DiffusionPipeline.download(name)
+        except OSError:
+            time.sleep(pause)
+    return diffusers.DiffusionPipeline.download(name)
+
+
 def _load(name: str, device: torch.device) -> Any:
     import diffusers
 
@@ -62,11 +75,13 @@ def _load(name: str, device: torch.device) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # older versions know only `torch_dtype`
-            pipe = diffusers.DiffusionPipeline.from_pretrained(folder if folder.is_dir() else name, torch_dtype=dtype)
+            source = folder if folder.is_dir() else _download(name)
+            pipe = diffusers.DiffusionPipeline.from_pretrained(source, torch_dtype=dtype)
     except Exception as error:  # the hub's client alone raises a dozen unrelated kinds
         if folder.is_dir():
             raise InputError(f"The folder {name} does not load as a diffusers pipeline ({summarise(error)}).") from None
-        raise InputError(f"Could not download the model {name!r}; check its name and your connection.") from None
+        advice = "check its name and your connection"
+        raise InputError(f"Could not download the model {name!r} ({summarise(error)}); {advice}.") from None
     if isinstance(pipe, diffusers.DDPMPipeline):  # DDIM needs 30 steps where DDPM needs 1,000
         pipe = diffusers.DDIMPipeline(pipe.unet, pipe.scheduler)
     return pipe.to(device)
