@@ -1,6 +1,7 @@
 """The public functions: their arguments, their errors, and torch.compile."""
 
 import inspect
+import random
 
 import numpy as np
 import pytest
@@ -170,3 +171,39 @@ def test_the_plain_op_has_the_strides_and_dtype_that_the_graph_expects(order):
     assert out.stride() == plain_op._fake(query, query, query).stride()
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.ops.aule.plain_attention(query, query, query, None, None, ops.NO_LAYER).dtype == torch.float16
+
+
+def test_install_and_uninstall():
+    functional, tensors = torch.nn.functional, normal(3, 1, 2, 5, 8)
+    try:
+        aule.install(backend="torch")
+        aule.install(backend="cpu")
+        with aule.record() as report:
+            torch.testing.assert_close(functional.scaled_dot_product_attention(*tensors), torch_sdpa(*tensors))
+            torch.nn.MultiheadAttention(8, 2)(*tensors[:, 0], need_weights=False)
+            aule.uninstall()
+            assert functional.scaled_dot_product_attention is torch_sdpa
+
+            aule.install()
+            ours = functional.scaled_dot_product_attention
+            functional.scaled_dot_product_attention = theirs = lambda *arguments: ours(*arguments)
+            theirs(*tensors)
+            aule.uninstall()
+            assert functional.scaled_dot_product_attention is theirs
+            torch.testing.assert_close(theirs(*tensors), torch_sdpa(*tensors))
+        assert report.calls == {"cpu": 3}
+    finally:
+        aule.uninstall()
+        functional.scaled_dot_product_attention = torch_sdpa
+
+
+def test_random_calls_match_torch():
+    draw = random.Random(0)
+    for _ in range(60):
+        batch, heads, queries, keys, width = (draw.randint(1, top) for top in (3, 3, 700, 700, 70))
+        query, key, value = (normal(batch, heads, length, width) for length in (queries, keys, keys))
+        mask = draw.choice([None, torch.rand(batch, 1, 1, keys) > 0.5, torch.rand(queries, keys) > 0.5])
+        options = {"is_causal": mask is None and draw.random() < 0.5, "scale": draw.choice([None, 0.01, 2.0])}
+        want = torch_sdpa(query.double(), key.double(), value.double(), mask, **options)
+        got = aule.scaled_dot_product_attention(query, key, value, mask, **options)
+        torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)

@@ -12,6 +12,7 @@ from support.contract import (
     every_target_and_dtype,
     inputs,
     normal,
+    rounding_step,
     with_dropout,
 )
 
@@ -93,6 +94,14 @@ def test_dropout_is_the_same_in_both_passes(target, dtype):
     out.backward(identity)
     assert torch.equal(out == 0, value.grad.mT == 0)
     assert 0.27 < float((out == 0).float().mean()) < 0.33
+
+
+def test_the_outputs_rounding_does_not_add_up_in_a_key_gradient(target, dtype):
+    """A lone key's true gradient is 0. Without a correction, 700 queries leave it at five 16-bit rounding steps."""
+    tensors = with_dropout(target.moved(inputs(dtype, 700, 1, 40)))
+    out, _ = target.run(tensors._replace(key=tensors.key.requires_grad_()), Options(dropout_p=0.2), limited(target))
+    out.backward(torch.randn_like(out))
+    assert tensors.key.grad.abs().max() < rounding_step(out, torch.float16) / 10
 
 
 @pytest.mark.parametrize("dropout_p", [0.0, 0.1, 0.2])

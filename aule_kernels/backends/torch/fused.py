@@ -47,7 +47,7 @@ def _is_small(problem: Problem) -> bool:
     return problem.batch * problem.heads * problem.queries * problem.keys <= SMALL_SCORES
 
 
-def needs_copy(problem: Problem) -> bool:
+def _needs_copy(problem: Problem) -> bool:
     """The fused kernels need unit steps along head_dim, and on a GPU, aligned rows that 32 bits can index."""
     layouts = (problem.query_strides, problem.key_strides, problem.value_strides)
     if any(strides[3] != 1 for strides in layouts):
@@ -103,7 +103,7 @@ class FusedKernel(Kernel):
         return reasons
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
-        causal, scale, copy = problem.causal, problem.scale, needs_copy(problem)
+        causal, scale, copy = problem.causal, problem.scale, _needs_copy(problem)
         grouped = problem.group > 1 and _is_fused(problem, problem.kv_heads)
         repeats = 1 if grouped else problem.group
 
