@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.contract import inputs
+from support.contract import PORTABLE, check, check_gradients, inputs
 
 import aule_kernels as aule
 from aule_kernels.backends import triton as backend
@@ -73,3 +73,16 @@ def test_without_gluon_the_hopper_kernel_steps_aside(monkeypatch):
     problem = describe(inputs(torch.float16, 512, 512), Options(), False)
     assert "Gluon does not fit" in backend.HOPPER.refusals(problem, aule.Settings())[0]
     assert backend.PORTABLE.refusals(problem, aule.Settings()) == []
+
+
+@pytest.mark.parametrize("splits", [True, False], ids=["GeForce", "Radeon"])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_fp32_as_other_cards_multiply_it(splits, head_dim, monkeypatch):
+    monkeypatch.setattr(Card, "splits_fp32", splits)
+    monkeypatch.setattr(Card, "is_hopper", False)
+    tensors = inputs(torch.float32, 150, 150, head_dim)
+    check_gradients(PORTABLE, tensors, causal=True)
+    key = torch.nn.functional.normalize(tensors.key, dim=3) * 8
+    check_gradients(PORTABLE, tensors._replace(query=key * 6, key=key))  # one key fills each row
+    largest = torch.finfo(torch.float32).max * tensors.value[:, :, :1].sign()
+    assert torch.equal(check(PORTABLE, tensors._replace(key=key[:, :, :1], value=largest))[:, :, :1].cpu(), largest)

@@ -19,8 +19,8 @@ from aule_kernels.backends.triton.portable import plan
 from aule_kernels.problem import Options, Tensors, describe
 
 MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma|v_mfma|v_wmma")
-# Every card has the same fp32 tiles, and on wide heads they compile slowly. If they fit these, they fit.
-LEAST_SHARED_MEMORY = ("sm86", "gfx942")
+# Cards share their fp32 tiles, which on wide heads compile slowly. If they fit these, they fit.
+LEAST_SHARED_MEMORY = ("sm86", "sm90", "gfx942")
 card, full = Card(sys.argv[1], processors=132), "--full" in sys.argv
 
 

@@ -30,6 +30,11 @@ class Card:
         return self.arch == "interpreter"
 
     @property
+    def splits_fp32(self) -> bool:
+        """Into bf16 parts, for its matrix units. CDNA's take fp32 whole, and the rounding of RDNA's is untested."""
+        return self.arch.startswith("sm")
+
+    @property
     def shared_memory(self) -> int:
         """Bytes for one block."""
         return 64 * KIB if self.is_amd else _NVIDIA_SHARED.get(self.arch, 99 * KIB)

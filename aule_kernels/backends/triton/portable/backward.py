@@ -7,6 +7,7 @@ atomics: gradients are the same on every run.
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.triton.portable.products import narrow, product, row_products
 from aule_kernels.backends.triton.portable.scores import (
     LOG2_E,
     NEG_INF,
@@ -24,9 +25,6 @@ from aule_kernels.backends.triton.portable.tiles import (
     find_sequence,
     load_tile,
     matrix,
-    narrow,
-    product,
-    score_product,
     split_tiles,
     store_tile,
 )
@@ -55,7 +53,7 @@ def _query_step(state, block, operands, first_key, extras, place, rule, EDGE: tl
     query, out_grad, stats, row = block
     key = load_tile(operands[0], first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
     value = load_tile(operands[1], first_key, 0, C.keys, C.width, C.value_dim, EDGE, C)
-    products, weight_grads = score_product(query, key, None, C), product(out_grad, value.T, None, C)
+    products, weight_grads = row_products(query, key, None, C), row_products(out_grad, value, None, C)
     rows, keys = row + tl.arange(0, C.rows)[:, None], first_key + tl.arange(0, C.keys)[None, :]
     weights, _, score_grads, grads = _differentiate(
         products, weight_grads, rows, keys, stats, extras, place, rule, EDGE, C
@@ -145,7 +143,8 @@ def _key_step(state, block, operands, row, extras, place, rule, EDGE: tl.constex
     rows = row + tl.arange(0, C.rows)
     inside = rows < place[0]
     stats = (_row_stats(Stats + rows, inside, -NEG_INF, EDGE), _row_stats(Stats + plane + rows, inside, 0.0, EDGE))
-    products, weight_grads = score_product(key, query, None, C), product(value, out_grad.T, None, C)
+    products = row_products(key, query, None, C, MIRRORED=True)
+    weight_grads = row_products(value, out_grad, None, C, MIRRORED=True)
     _, weights, _, grads = _differentiate(
         products, weight_grads, rows[None, :], keys, stats, extras, place, rule, EDGE, C
     )

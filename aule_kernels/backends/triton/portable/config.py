@@ -40,6 +40,7 @@ class Config:
     # The softmax's gradient has an offset, out . out_grad, which must cancel exactly where one key fills a row.
     # It does not under dropout, which rounds that row's output, or in fp32, where the order of the sum shows.
     refine_offsets: bool
+    thirds: bool  # fp32 goes through the matrix units, as three bf16 parts
     # The interpreter cannot multiply bfloat16, or round to it.
     emulate_bfloat16: bool
 
@@ -84,6 +85,22 @@ _TABLES = {
     "query_grad": (_QUERY_GRAD_ROOMY, _QUERY_GRAD_TIGHT),
     "key_grad": (_KEY_GRAD_ROOMY, _KEY_GRAD_TIGHT),
 }
+SMALLEST = Tile(16, 16, 4, 1)
+# For fp32 in thirds, Hopper's and the others'. A head that is not listed gets SMALLEST.
+_THIRDS_TABLES = {
+    "forward": (
+        {64: Tile(128, 128, 8, 1), 128: Tile(128, 64, 8, 1), 256: Tile(64, 32, 4, 1), 512: Tile(32, 16, 4, 1)},
+        {64: Tile(64, 32, 4, 1), 128: Tile(32, 32, 4, 1)},
+    ),
+    "query_grad": (
+        {64: Tile(128, 64, 8, 1), 128: Tile(64, 64, 4, 1)},
+        {64: Tile(32, 32, 4, 1), 128: Tile(16, 32, 4, 1)},
+    ),
+    "key_grad": (
+        {64: Tile(64, 128, 8, 1), 128: Tile(64, 64, 4, 1)},
+        {64: Tile(32, 32, 4, 1), 128: Tile(32, 16, 4, 1)},
+    ),
+}
 # Cross-attention to a prompt is bound by memory, and wants many small thread blocks.
 FEW_KEYS = 128
 _FEW_KEYS_TILE = Tile(64, 32, 4, 2)
@@ -100,9 +117,11 @@ def first_tile(kernel: str, card: Card, padded_dim: int, itemsize: int, keys: in
     roomy, tight = _TABLES[kernel]
     if card.is_interpreter:
         return Tile(128, 64, 4, 1)
-    if itemsize == 4:  # exact fp32 products run on the ordinary cores
-        return Tile(32, 32, 4, 1) if size <= 128 else Tile(16, 16, 4, 1)
-    if kernel == "forward" and keys <= FEW_KEYS and size <= 256:
+    if itemsize == 4 and not card.splits_fp32:
+        return Tile(32, 32, 4, 1) if size <= 128 else SMALLEST
+    if itemsize == 4:
+        tile = _THIRDS_TABLES[kernel][0 if card.is_hopper else 1].get(size, SMALLEST)
+    elif kernel == "forward" and keys <= FEW_KEYS and size <= 256:
         tile = _FEW_KEYS_TILE
     else:
         tile = (roomy if card.shared_memory >= 200 * KIB else tight)[size]

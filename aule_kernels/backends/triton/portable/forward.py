@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from aule_kernels.backends.triton import mode
+from aule_kernels.backends.triton.portable.products import narrow, product, row_products
 from aule_kernels.backends.triton.portable.scores import LN_2, LOG2_E, NEG_INF, exp, find_place, keep_factors, to_scores
 from aule_kernels.backends.triton.portable.tiles import (
     edge_count,
@@ -12,9 +13,6 @@ from aule_kernels.backends.triton.portable.tiles import (
     find_sequence,
     load_tile,
     matrix,
-    narrow,
-    product,
-    score_product,
     split_tiles,
     store_tile,
 )
@@ -32,12 +30,12 @@ def _products(query, operands, row, first_key, rule, EDGE: tl.constexpr, C: tl.c
     """A tile of products, and the scale that makes them scores."""
     queries, keys, _, scales = operands
     key = load_tile(keys, first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
-    products = score_product(query, key, None, C)
+    products = row_products(query, key, None, C)
     # A head too wide for registers keeps one chunk of its queries there, and rereads the rest from the cache.
     for chunk in tl.static_range(C.depth, C.head_dim, C.depth):
         key = load_tile(keys, first_key, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
         query_chunk = load_tile(queries, row, chunk, C.rows, C.depth, C.head_dim, True, C)
-        products = score_product(query_chunk, key, products, C)
+        products = row_products(query_chunk, key, products, C)
 
     scale = rule.scale
     if len(scales) > 0:
@@ -58,7 +56,7 @@ def _step(state, query, operands, row, first_key, column, extras, place, rule, E
     if extras[2] is not None:
         weights *= keep_factors(row_index, key_index, place, rule)
     value = load_tile(operands[2], first_key, column, C.keys, C.width, C.value_dim, EDGE, C)
-    if value.dtype == tl.float32:  # a tile is summed alone, for the same reason as in `score_product`
+    if value.dtype == tl.float32:  # the rounding of one long sum would show, so each tile is summed alone
         out = tl.fma(out, shrink[:, None], product(weights, value, None, C))
     else:
         out = product(narrow(weights, value.dtype, C), value, out * shrink[:, None], C)

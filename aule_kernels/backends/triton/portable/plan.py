@@ -18,6 +18,7 @@ from aule_kernels.backends.triton.portable.config import (
     FEW_KEYS,
     HOPPER_INT8,
     HOPPER_STEADY,
+    SMALLEST,
     WITHOUT_WGMMA,
     Config,
     Rule,
@@ -56,6 +57,8 @@ def _is_steady(problem: Problem) -> bool:
     """Only bf16 has the range. A mask or a bias can put the first tile far below the rest, and wider heads spill."""
     if problem.mask or problem.softcap or problem.slope_strides or problem.dropout_p or problem.needs_grad:
         return False
+    if problem.left != UNBOUNDED:  # a window under 8,000 keys does not repay the first tile's extra product
+        return False
     narrow = max(problem.head_dim, problem.value_dim) <= 128
     return problem.dtype == torch.bfloat16 and narrow and problem.keys > FEW_KEYS
 
@@ -82,7 +85,8 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, layouts: list[
         renormalise=problem.needs_grad and (additive or fp32),
         wide_offsets=any(strides[2] * MAX_TILE_SIDE + strides[3] * widest >= 2**31 for strides in layouts),
         refine_offsets=problem.needs_grad and (problem.dropout_p > 0 or fp32),
-        emulate_bfloat16=card.is_interpreter and problem.dtype == torch.bfloat16,
+        thirds=fp32 and card.splits_fp32,
+        emulate_bfloat16=card.is_interpreter,
     )
 
 
@@ -172,8 +176,7 @@ def _swizzles_differ(problem: Problem, mode: Mode) -> bool:
     """Hopper swizzles a tile in shared memory by the bytes along its dense side, up to 128."""
     if any(strides[3] != 1 for strides in (problem.query_strides, problem.key_strides, problem.value_strides)):
         return True
-    size = problem.dtype.itemsize
-    row_bytes = (_padded(problem.head_dim) * (1 if mode.int8 else size), _padded(problem.value_dim) * size)
+    row_bytes = (_padded(problem.head_dim) * (1 if mode.int8 else 2), _padded(problem.value_dim) * 2)
     return min(row_bytes[0], 128) != min(row_bytes[1], 128)
 
 
@@ -182,8 +185,8 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
     tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
     if card.is_hopper and padded_dim == 128 and not (problem.mask or problem.banded):
         tile = HOPPER_INT8 if mode.int8 else HOPPER_STEADY if _is_steady(problem) else tile
-    if card.is_hopper and problem.dtype.itemsize == 2 and _swizzles_differ(problem, mode):
-        tile = WITHOUT_WGMMA
+    if card.is_hopper and _swizzles_differ(problem, mode):
+        tile = SMALLEST if problem.dtype == torch.float32 else WITHOUT_WGMMA
     if mode.listed:  # 64 divides a block of queries
         tile = tile._replace(rows=min(tile.rows, 64), warps=4)
     return tile if mode == EXACT else tile._replace(keys=min(tile.keys, KEY_BLOCK))

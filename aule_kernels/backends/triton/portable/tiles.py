@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.triton.portable.products import narrow
+
 BAND_HEADS = tl.constexpr(8)
 
 
@@ -106,56 +108,6 @@ def store_tile(target, tile, row, column, DIM: tl.constexpr, C: tl.constexpr):
     COLUMNS: tl.constexpr = tile.shape[1]
     inside = (row + tl.arange(0, ROWS) < target[3])[:, None] & (column + tl.arange(0, COLUMNS) < DIM)[None, :]
     tl.store(_pointers(target, row, column, ROWS, COLUMNS, C), narrow(tile, target[0].dtype.element_ty, C), inside)
-
-
-@triton.jit
-def narrow(tile, DTYPE: tl.constexpr, C: tl.constexpr):
-    if C.emulate_bfloat16:
-        bits = tile.to(tl.uint32, bitcast=True)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
-    else:
-        return tile.to(DTYPE)
-
-
-@triton.jit
-def product(left, right, total, C: tl.constexpr):
-    """fp32 inputs get fp32 products: Triton's default, tf32, keeps only 10 bits."""
-    if left.dtype == tl.int8:
-        return tl.dot(left, right, total, out_dtype=tl.int32)
-    else:
-        if C.emulate_bfloat16:
-            left, right = left.to(tl.float32), right.to(tl.float32)
-        return tl.dot(left, right, total, input_precision="ieee")
-
-
-@triton.jit
-def _halves(tile):
-    return tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
-
-
-@triton.jit
-def _add(left, right):
-    """Triton would fold a plain sum of products back into one long product."""
-    return tl.fma(left, 1.0, right)
-
-
-@triton.jit
-def _two_sums(left, right, C: tl.constexpr):
-    lefts, rights = _halves(left), _halves(right)
-    return _add(product(lefts[0], rights[0].T, None, C), product(lefts[1], rights[1].T, None, C))
-
-
-@triton.jit
-def score_product(left, right, total, C: tl.constexpr):
-    """`left` times `right` transposed. In fp32 the rounding of one long sum shows, so there it is four short ones."""
-    if left.dtype == tl.float32 and left.shape[1] >= 64:
-        lefts, rights = _halves(left), _halves(right)
-        products = _two_sums(lefts[0], rights[0], C) + _two_sums(lefts[1], rights[1], C)
-        if total is not None:
-            products += total
-        return products
-    else:
-        return product(left, right.T, total, C)
 
 
 @triton.jit
