@@ -84,12 +84,12 @@ def _tiles(problem: Problem, tensors: Tensors) -> Iterator[Tile]:
 
 class Softmax(NamedTuple):
     weights: Tensor
-    lse: Tensor
+    lse: Tensor | None
     capped: Tensor | None  # tanh(score / softcap), which the backward pass differentiates
     keep: Tensor | None  # dropout's factors
 
 
-def _softmax(problem: Problem, tensors: Tensors, tile: Tile, query: Tensor, key: Tensor) -> Softmax:
+def _softmax(problem: Problem, tensors: Tensors, tile: Tile, query: Tensor, key: Tensor, with_lse: bool) -> Softmax:
     arange = functools.partial(torch.arange, device=problem.device)
     scores = tile.per_head(query * problem.scale @ key.mT)
     capped = keep = None
@@ -116,11 +116,17 @@ def _softmax(problem: Problem, tensors: Tensors, tile: Tile, query: Tensor, key:
         keep = dropout.kept(tensors.seed, problem.dropout_p, streams, tile.rows, tile.keys).to(scores.dtype)
         keep *= dropout.rescale(problem.dropout_p)
 
-    peak = scores.amax(-1, keepdim=True)
-    peak.masked_fill_(peak == -math.inf, 0)
-    weights = scores.sub_(peak).exp_()
-    total = weights.sum(-1, keepdim=True)
-    return Softmax(weights.div_(total.clamp(min=1)), (peak + total.log())[..., 0], capped, keep)
+    weights = scores.softmax(-1)
+    ends = (tile.segment.visible_keys(problem, end) for end in (tile.rows[:1], tile.rows[-1:]))
+    may_be_blind = tensors.mask is not None or not all(ends)
+    if not (with_lse or may_be_blind):
+        return Softmax(weights, None, capped, keep)
+    peak = scores.amax(-1)
+    # The largest weight is 1 over the row's sum.
+    lse = torch.where(peak == -math.inf, peak, peak - weights.amax(-1).log()) if with_lse else None
+    if may_be_blind:
+        weights.masked_fill_(peak[..., None] == -math.inf, 0)
+    return Softmax(weights, lse, capped, keep)
 
 
 def _full_precision(problem: Problem) -> contextlib.AbstractContextManager[object]:
@@ -136,12 +142,15 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _forward(problem: Problem, tensors: Tensors) -> Result:
     exact = torch.promote_types(problem.dtype, torch.float32)
-    out, lse = new_output(problem).zero_(), new_lse(problem).fill_(-math.inf)
+    with_lse = problem.needs_lse or problem.needs_grad
+    out, lse = new_output(problem).zero_(), new_lse(problem).fill_(-math.inf) if with_lse else None
     with torch.no_grad(), _full_precision(problem):
         keys, values = _dense(tensors.key, exact), _dense(tensors.value, exact)
         for tile in _tiles(problem, tensors):
             query = tile.stacked(tensors.query[tile.of_queries].to(exact))
-            weights, lse[tile.of_queries], _, keep = _softmax(problem, tensors, tile, query, keys[tile.of_keys])
+            weights, tile_lse, _, keep = _softmax(problem, tensors, tile, query, keys[tile.of_keys], with_lse)
+            if lse is not None and tile_lse is not None:
+                lse[tile.of_queries] = tile_lse
             if keep is not None:
                 weights *= keep
             out[tile.of_queries] = tile.per_head(tile.stacked(weights) @ values[tile.of_keys])
@@ -157,7 +166,7 @@ def _backward(problem: Problem, tensors: Tensors, upstream: Upstream) -> Gradien
         mask_grad = None if mask is None else torch.zeros_like(mask, dtype=exact)
         for tile in _tiles(problem, tensors):
             query, out_grad = (tile.stacked(t[tile.of_queries].to(exact)) for t in (tensors.query, upstream.out_grad))
-            weights, _, capped, keep = _softmax(problem, tensors, tile, query, keys[tile.of_keys])
+            weights, _, capped, keep = _softmax(problem, tensors, tile, query, keys[tile.of_keys], with_lse=False)
             dropped = weights if keep is None else weights * keep
             value_grad[tile.of_keys] += tile.stacked(dropped).mT @ out_grad
 
