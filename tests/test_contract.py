@@ -8,7 +8,6 @@ import torch
 from support.contract import (
     HOPPER,
     MATRIX,
-    NUMPY,
     check,
     every_target_and_dtype,
     inputs,
@@ -82,15 +81,13 @@ def test_one_score_far_above_the_rest(target, dtype, where, height):
     check(target, tensors)
 
 
-@pytest.mark.parametrize("height", [40, 72, 83])
+@pytest.mark.parametrize("height", [16, 30, 40, 72, 83])
 def test_a_last_score_just_above_a_high_one(target, dtype, height):
     """The high one nears the end of exp's range from the first tile, and the last one passes it."""
     query, key, value = inputs(dtype, 140, 700, 128)[:3]
     query, key = torch.zeros_like(query), torch.zeros_like(key)
     query[..., 0], key[:, :, 300, 0], key[:, :, 699, 0] = 1, height, height + 5
-    # The small last value magnifies the other's weight, and in these kernels a score's rounding: see docs/backends.md.
-    rounds_scores = dtype == torch.float32 and (target.fused or target is NUMPY)
-    value[:, :, 699] /= 8 if rounds_scores else 256
+    value[:, :, 699] /= 256  # which magnifies any error in the other's weight
     check(target, Tensors(query, key, value), scale=1.0)
 
 

@@ -231,7 +231,7 @@ def test_cpu_memory_is_linear():
 
 
 def test_cpu_without_avx512_panels(monkeypatch):
-    monkeypatch.setattr(unshifted, "_recipe", lambda: unshifted.Recipe(False, unshifted.np.exp, 1.0))
+    monkeypatch.setattr(unshifted, "_recipe", lambda: unshifted.Recipe(panels=False, base_two=False))
     tensors = normal(3, 1, 1, 1300, 40)
     torch.testing.assert_close(aule.flash_attention(*tensors), torch_sdpa(*tensors, is_causal=True))
 

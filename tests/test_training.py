@@ -29,13 +29,6 @@ def declines_gradients(target):
     return not target.kernel.trains or (target.fused and target.device == "cpu")
 
 
-def check_one_key_a_row(target, tensors, dropout_p=0.0):
-    """torch's own fp32 kernel misses the tolerance here. docs/backends.md says so, and this tests its remedy."""
-    avoided = (target.fused or not target.kernel.trains) and tensors.query.dtype == torch.float32
-    may_refuse = limited(target) if dropout_p else avoided or declines_gradients(target)
-    check_gradients(target, tensors, may_refuse, dropout_p=dropout_p, deterministic=avoided)
-
-
 def packed(tensors, query_lengths, key_lengths):
     starts = [
         torch.tensor([0, *itertools.accumulate(each)], dtype=torch.int32) for each in (query_lengths, key_lengths)
@@ -108,7 +101,8 @@ def test_the_outputs_rounding_does_not_add_up_in_a_key_gradient(target, dtype):
 def test_gradients_with_one_key(target, dtype, dropout_p):
     """Those of query and key are exactly 0, in plain attention too, so any rounding shows, and adds up in the key's."""
     tensors = inputs(dtype, 700, 1, 40)
-    check_one_key_a_row(target, with_dropout(tensors) if dropout_p else tensors, dropout_p=dropout_p)
+    may_refuse = limited(target) if dropout_p else declines_gradients(target)
+    check_gradients(target, with_dropout(tensors) if dropout_p else tensors, may_refuse, dropout_p=dropout_p)
 
 
 @pytest.mark.parametrize("cause", ["mask", "scores"])
@@ -119,7 +113,7 @@ def test_gradients_when_one_key_fills_each_row(target, dtype, cause):
     else:
         key = torch.nn.functional.normalize(tensors.key.float(), dim=3).mul(8).to(dtype)
         tensors = tensors._replace(query=key * 4, key=key)
-    check_one_key_a_row(target, tensors)
+    check_gradients(target, tensors, declines_gradients(target))
 
 
 def test_causal_gradients_over_more_heads_than_a_band(target, dtype):

@@ -13,6 +13,7 @@ from aule_kernels import dispatch, dropout, routing
 from aule_kernels.backends import cpu, triton, vulkan
 from aule_kernels.backends import torch as torch_backend
 from aule_kernels.backends.base import Kernel
+from aule_kernels.backends.cpu import unshifted
 from aule_kernels.problem import Options, Tensors, describe, dtype_name, needs_grad
 from aule_kernels.reference import plain_attention
 
@@ -27,13 +28,20 @@ class Target:
     kernel: Kernel
     device: str
     turing: bool = False  # torch may use only the SDPA kernels that Turing has
+    avx512: bool = False  # NumPy takes its AVX-512 recipe, on any processor
 
     def __str__(self):
-        return f"{self.backend}-{self.kernel.name}-{self.device}" + "-turing" * self.turing
+        return f"{self.backend}-{self.kernel.name}-{self.device}" + "-turing" * self.turing + "-avx512" * self.avx512
 
     @property
     def fused(self):
         return self.kernel is torch_backend.FUSED
+
+    @property
+    def dtypes(self):
+        """On a GPU, the torch back end gives fp32 to its tiles."""
+        declined = [torch.float32] * (self.fused and self.device == "cuda")
+        return [dtype for dtype in DTYPES if dtype in self.kernel.dtypes and dtype not in declined]
 
     @property
     def slow(self):
@@ -44,12 +52,14 @@ class Target:
     def pinned(self, **settings):
         dispatch.forget_routes()
         settings = {"backend": self.backend, "fallback": False, "vulkan_max_head_dim": 256} | settings
-        only_this = mock.patch.object(routing.BACKENDS[self.backend], "kernels", lambda *_: (self.kernel,))
-        allowed = (
-            sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if self.turing else contextlib.nullcontext()
-        )
-        with only_this, allowed, aule.configure(**settings) as in_force:
-            yield in_force
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(routing.BACKENDS[self.backend], "kernels", lambda *_: (self.kernel,)))
+            if self.turing:
+                stack.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
+            if self.avx512:
+                recipe = unshifted.Recipe(panels=True, base_two=True)
+                stack.enter_context(mock.patch.object(unshifted, "_recipe", lambda: recipe))
+            yield stack.enter_context(aule.configure(**settings))
         dispatch.forget_routes()
 
     def moved(self, tensors):
@@ -88,19 +98,20 @@ def target_param(target, *values):
 HOPPER = Target("triton", triton.HOPPER, "cuda")
 PORTABLE = Target("triton", triton.PORTABLE, DEVICE)
 NUMPY = Target("cpu", cpu.NUMPY, "cpu")
+AVX512 = Target("cpu", cpu.NUMPY, "cpu", avx512=True)
 TILES = Target("torch", torch_backend.TILES, DEVICE)
 FUSED = Target("torch", torch_backend.FUSED, DEVICE)
 MATRIX = Target("vulkan", vulkan.MATRIX, DEVICE)
 SCALAR = Target("vulkan", vulkan.SCALAR, DEVICE)
 TURING = Target("torch", torch_backend.FUSED, "cuda", turing=True)
-TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, TILES, FUSED, TURING]
+TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, AVX512, TILES, FUSED, TURING]
 if GPU and torch.cuda.get_device_capability() != (9, 0):
     TARGETS.remove(HOPPER)
 
 every_target = pytest.mark.parametrize("target", [target_param(target) for target in TARGETS])
 every_target_and_dtype = pytest.mark.parametrize(
     ("target", "dtype"),
-    [target_param(target, dtype) for target in TARGETS for dtype in target.kernel.dtypes if dtype in DTYPES],
+    [target_param(target, dtype) for target in TARGETS for dtype in target.dtypes],
 )
 
 

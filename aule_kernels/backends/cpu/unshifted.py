@@ -8,13 +8,14 @@ One batched matmul covers all the panels of a tile, so Python's share stays smal
 import functools
 import math
 import sys
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from aule_kernels.backends.cpu import threads
 from aule_kernels.backends.cpu.head import Floats, Head, Sums
+from aule_kernels.problem import Problem
 
 TILE_ROWS = 256
 TILE_KEYS = 512
@@ -22,21 +23,28 @@ PANEL_ROWS = 64
 SMALL_PRODUCT = 10**6  # OpenBLAS's limit, in multiply-adds
 # Sums between these show that no weight that matters overflowed or underflowed.
 SAFE_SUMS = (2.0**-40, 2.0**120)
+# Going to base 2 rounds a score once more. Below this, that moves its weight by under 6 rounding steps of fp32.
+LARGEST_BASE_TWO_SCORE = 32
+LOG2_E = math.log2(math.e)
 
 
 class Recipe(NamedTuple):
     panels: bool
-    exp: Callable[..., Floats]
-    exp_unit: float
+    base_two: bool
 
 
 @functools.cache
 def _recipe() -> Recipe:
     """NumPy's exp2 beats its exp where it has Intel's SVML, and is a scalar loop elsewhere."""
     avx512 = threads.blas_architecture() in ("SkylakeX", "Cooperlake", "SapphireRapids")
-    if avx512 and sys.platform == "linux":
-        return Recipe(True, np.exp2, math.log2(math.e))
-    return Recipe(avx512, np.exp, 1.0)
+    return Recipe(panels=avx512, base_two=avx512 and sys.platform == "linux")
+
+
+def _base_two_is_accurate(problem: Problem, query: Floats, key: Floats) -> bool:
+    if problem.dtype != torch.float32:
+        return True
+    longest_query, longest_key = (math.sqrt(np.einsum("ij,ij->i", rows, rows).max()) for rows in (query, key))
+    return longest_query * longest_key * abs(problem.scale) * LOG2_E < LARGEST_BASE_TWO_SCORE
 
 
 def _aligned(*shape: int) -> Floats:
@@ -79,7 +87,9 @@ def unshifted(head: Head, rows: range, query: Floats, key: Floats, value: Floats
     height = PANEL_ROWS if recipe.panels else _evenly(len(rows), 2 * TILE_ROWS)[1]
     groups, panels = _evenly(-(-len(rows) // height), TILE_ROWS // height)
     padded = np.zeros((groups, panels, height, query.shape[1]), np.float32)
-    scale = np.float32(head.problem.scale * recipe.exp_unit)
+    base_two = recipe.base_two and _base_two_is_accurate(head.problem, query, key)
+    exp, unit = (np.exp2, LOG2_E) if base_two else (np.exp, 1)
+    scale = np.float32(head.problem.scale * unit)
     np.multiply(query, scale, out=padded.reshape(-1, query.shape[1])[: len(rows)])
 
     queries, scores = _aligned(panels, 1, query.shape[1], height), _aligned(panels, *keys.shape[1:3], height)
@@ -93,7 +103,7 @@ def unshifted(head: Head, rows: range, query: Floats, key: Floats, value: Floats
         queries[:, 0] = padded[group].transpose(0, 2, 1)
         sums.fill(0)
         for tile in range(visible.start // tile_keys, -(-visible.stop // tile_keys)):
-            recipe.exp(np.matmul(keys[tile], queries, out=scores), out=scores)
+            exp(np.matmul(keys[tile], queries, out=scores), out=scores)
             if hides:
                 _hide(head, weights, own_rows, range(len(key))[tile * tile_keys :][:tile_keys])
             sums += np.matmul(values[tile], weights, out=product)

@@ -47,6 +47,15 @@ def _is_small(problem: Problem) -> bool:
     return problem.batch * problem.heads * problem.queries * problem.keys <= SMALL_SCORES
 
 
+def _fp32_flaw(problem: Problem) -> str | None:
+    """These cost the fused kernels up to 25 and 60 rounding steps. torch's unfused path has neither."""
+    if problem.dtype == torch.float32 and problem.device.type == "cuda":
+        return "in fp32 it rounds large scores on the way to base 2"
+    if problem.dtype == torch.float32 and problem.device.type == "cpu" and problem.needs_grad:
+        return "its fp32 gradients do not cancel where one key fills a row"
+    return None
+
+
 def _needs_copy(problem: Problem) -> bool:
     """The fused kernels need unit steps along head_dim, and on a GPU, aligned rows that 32 bits can index."""
     layouts = (problem.query_strides, problem.key_strides, problem.value_strides)
@@ -98,6 +107,8 @@ class FusedKernel(Kernel):
             and problem.mask.additive,
         }
         reasons = super().refusals(problem, settings) + [reason for reason, holds in checks.items() if holds]
+        if not reasons and (flaw := _fp32_flaw(problem)) and _is_fused(problem, problem.heads):
+            reasons.append(flaw)
         if not (reasons or _is_small(problem) or _is_fused(problem, problem.heads)):
             reasons.append("it would build the whole score matrix")
         return reasons

@@ -146,7 +146,8 @@ class TritonBackend(Backend):
         if problem.extras or problem.needs_lse or problem.deterministic:
             return None
         if problem.dtype == torch.float32 and not torch.version.hip:
-            return "torch's fp32 kernel is faster"
+            too_wide = max(problem.head_dim, problem.value_dim) > (128 if problem.needs_grad else 256)
+            return "torch is faster on fp32 heads this wide" if too_wide else None
         if problem.needs_grad and not problem.mask and card_of(problem.device).is_hopper:
             return "cuDNN's backward pass is faster"
         return None
