@@ -118,6 +118,7 @@ def find_route(
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
         q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15,
         mask is slopes is query_starts is None or tuple(map(_layout, tensors[3:7])),
+        training and torch.are_deterministic_algorithms_enabled(),
         options, training, layer, scope.hosted, scope.configured, scope.exact, scope.traced, replaced and replaced.name,
     )  # fmt: skip
     if (route := _routes.get(key)) is not None and (route.capturable or not _capturing(route.problem)):

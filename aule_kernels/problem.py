@@ -265,7 +265,7 @@ def describe(tensors: Tensors, options: Options, training: bool) -> Problem:
         bottom_right=options.bottom_right,
         softcap=options.softcap,
         dropout_p=options.dropout_p,
-        deterministic=options.deterministic,
+        deterministic=options.deterministic or (training and torch.are_deterministic_algorithms_enabled()),
         mask=None
         if mask is None
         else Mask(

@@ -45,6 +45,45 @@ def test_rounds_of_jobs_and_split_ones(dtype, heads, queries, keys, head_dim):
         check(TRITON[0], tensors._replace(query=tensors.query * sharpness), return_lse=sharpness == 8)
 
 
+@pytest.mark.parametrize(("dtype", "head_dim", "value_dim"), [(torch.float16, 40, 64), (torch.bfloat16, 128, 72)])
+@pytest.mark.parametrize("causal", ["no", "top left", "bottom right"])
+def test_gradients_over_several_waves(dtype, head_dim, value_dim, causal):
+    options = {"causal": causal != "no", "bottom_right": causal == "bottom right"}
+    for queries, keys in ((1500, 1500), (700, 2100), (2100, 700)):
+        tensors = inputs(dtype, queries, keys, head_dim, batch=2, heads=22, kv_heads=11, value_dim=value_dim)
+        check_gradients(TRITON[0], tensors, **options)
+        check_gradients(TRITON[0], tensors._replace(query=tensors.query * 8), **options)
+
+
+@both_kernels
+@pytest.mark.parametrize("asked_of", ["aule", "torch"])
+def test_deterministic_gradients(target, asked_of):
+    leaves = [tensor.requires_grad_() for tensor in target.moved(inputs(torch.float16, 3000, 3000, heads=8))[:3]]
+
+    def gradients(deterministic):
+        out = aule.flash_attention(*leaves, False, deterministic=deterministic)
+        return torch.stack(torch.autograd.grad(out, leaves, out.detach()))
+
+    with target.pinned():
+        gradients(False)  # its route must not outlive torch's switch
+        torch.use_deterministic_algorithms(asked_of == "torch")
+        try:
+            first, *others = [gradients(asked_of == "aule") for _ in range(10)]
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(("head_dim", "serves"), [(64, "triton/portable"), (512, "torch/tiles")])
+def test_fp32_stays_off_torchs_fused_kernel(head_dim, serves):
+    tensors = PORTABLE.moved(inputs(torch.float32, 300, 300, head_dim))[:3]
+    with aule.record() as report:
+        aule.flash_attention(*tensors)
+        with aule.configure(backend="torch"):
+            aule.flash_attention(*tensors)
+    assert set(report.kernels) == {serves, "torch/tiles"}
+
+
 @both_kernels
 @pytest.mark.parametrize("kind", ["plain", "masked", "causal", "int8", "sparse", "both"])
 def test_ragged_lengths(target, kind):

@@ -61,8 +61,21 @@ def test_gradients_under_a_mask(target, dtype, kind):
     check_gradients(target, inputs(dtype, 80, 150, batch=2, heads=2)._replace(mask=mask), declined)
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.2, 1.0])
+def test_gradients_at_any_scale(target, dtype, scale):
+    declined = declines_gradients(target) or (target.fused and scale <= 0)
+    check_gradients(target, inputs(dtype, 70, 140), declined, scale=scale, causal=True)
+
+
+def test_keys_past_the_end_get_no_weight_under_very_low_scores(target, dtype):
+    """They read as 0, and so would score far above every real key."""
+    tensors = inputs(dtype, 70, 140)
+    tensors.query[..., 0], tensors.key[..., 0] = 32, -32
+    check_gradients(target, tensors, declines_gradients(target))
+
+
 def test_gradients_through_the_log_sum_exp(target, dtype):
-    check_gradients(target, inputs(dtype, 80, 150), limited(target), return_lse=True)
+    check_gradients(target, inputs(dtype, 80, 150), target.fused or not target.kernel.trains, return_lse=True)
 
 
 @pytest.mark.parametrize("window", [(0, 0), (70, 0), (150, 20), (-1, 9), (9, -1)])

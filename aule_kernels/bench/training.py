@@ -87,8 +87,11 @@ def _window(device: torch.device) -> Comparison:
 def cases(device: torch.device) -> dict[str, Callable[[], Comparison]]:
     causal = Workload("causal 32/8", 1, 32, 4096, 4096, 128, "bfloat16")
     steps = [(standard()["flux"], None, False), (standard()["sdxl_hi"], None, False), (causal, 8, True)]
+    pairs = [(step, "default") for step in steps]
+    if device.type == "cuda":
+        in_fp32 = [dataclasses.replace(each, name=f"{each.name} fp32", dtype="float32") for each, _, _ in steps[:2]]
+        pairs = [(step, peer) for step in steps for peer in ("flash", "default")]
+        pairs += [((workload, None, False), "default") for workload in in_fp32]
     return {
-        f"{workload.name} against {peer}": functools.partial(_training, workload, kv_heads, is_causal, peer, device)
-        for workload, kv_heads, is_causal in steps
-        for peer in (["flash", "default"] if device.type == "cuda" else ["default"])
+        f"{step[0].name} against {peer}": functools.partial(_training, *step, peer, device) for step, peer in pairs
     } | {"varlen": functools.partial(_varlen, device), "window": functools.partial(_window, device)}

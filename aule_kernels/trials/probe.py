@@ -57,6 +57,7 @@ class Probe(NamedTuple):
     gradients: bool = False
     int8: bool = False
     sparse: bool = False
+    deterministic: bool = False
 
     @classmethod
     def of(cls, problem: Problem, lengths: tuple[int, int], approximations: tuple[str, ...]) -> "Probe":
@@ -81,6 +82,7 @@ class Probe(NamedTuple):
             gradients=problem.needs_grad,
             int8="int8" in approximations,
             sparse="sparse" in approximations,
+            deterministic=problem.needs_grad and problem.deterministic,
         )
         if (mask := problem.mask) is None:
             return probe
@@ -103,6 +105,7 @@ class Probe(NamedTuple):
             window_right=9 if self.right else UNBOUNDED,
             softcap=20.0 * self.softcap,
             dropout_p=0.2 * self.dropout,
+            deterministic=self.deterministic,
             bottom_right=self.bottom_right,
             return_lse=self.lse,
         )

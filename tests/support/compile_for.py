@@ -75,6 +75,16 @@ def hopper_programs():
         yield from ((f"hopper's pass {call}", torch.float32, each) for each in (made.merge, made.lister) if each)
 
 
+def hopper_backward_programs():
+    from aule_kernels.backends.triton.hopper.backward_plan import make_plan
+
+    for dtype, width, causal in ((torch.float16, 64, False), (torch.bfloat16, 128, True)):
+        call = problem(dtype, width, training=True, causal=causal, return_lse=causal)
+        made = make_plan(call, card)
+        yield f"hopper's backward {call}", call.dtype, made.main
+        yield from ((f"hopper's pass {call}", torch.float32, each) for each in (made.begin, made.finish))
+
+
 def approximate_programs():
     call = problem(torch.bfloat16, 128)
     geometry = sparse.Geometry.of(call.keys, 0.8)
@@ -99,7 +109,7 @@ def approximate_programs():
 
 
 results = []
-families = [hopper_programs()] * card.is_hopper
+families = [hopper_programs(), hopper_backward_programs()] * card.is_hopper
 families += [portable_programs(), approximate_programs()] * ("--hopper" not in sys.argv)
 for name, dtype, program in itertools.chain(*families):
     compiled = program.compile(card)

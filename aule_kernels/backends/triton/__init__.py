@@ -81,7 +81,7 @@ class PortableKernel(Kernel):
 
 
 class HopperKernel(PortableKernel):
-    """The forward pass on compute capability 9.0. Gradients come from the portable kernels."""
+    """For compute capability 9.0. Where its own backward pass does not fit, the portable one follows it."""
 
     name = "hopper"
     dtypes = HALF_DTYPES
@@ -102,6 +102,17 @@ class HopperKernel(PortableKernel):
         from aule_kernels.backends.triton.hopper import plan
 
         return plan.prepare(problem, card, mode)
+
+    def has_backward(self, problem: Problem) -> bool:
+        """Its thread blocks add to the queries' gradient in no fixed order, so the last bit can vary."""
+        return not (problem.mask or problem.deterministic) and max(problem.head_dim, problem.value_dim) <= 128
+
+    def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
+        if not self.has_backward(problem):
+            return super().prepare_backward(problem, settings)
+        from aule_kernels.backends.triton.hopper import backward_plan
+
+        return backward_plan.prepare(problem, card_of(problem.device))
 
 
 HOPPER = HopperKernel()
@@ -149,5 +160,6 @@ class TritonBackend(Backend):
             too_wide = max(problem.head_dim, problem.value_dim) > (128 if problem.needs_grad else 256)
             return "torch is faster on fp32 heads this wide" if too_wide else None
         if problem.needs_grad and not problem.mask and card_of(problem.device).is_hopper:
-            return "cuDNN's backward pass is faster"
+            on_hopper = HOPPER in self.kernels(problem, settings) and HOPPER.has_backward(problem)
+            return None if on_hopper else "cuDNN's backward pass is faster than the portable one"
         return None

@@ -1,1 +1,1 @@
-"""The warp-specialised kernel for H100 and H200, in Triton's Gluon dialect."""
+"""The warp-specialised kernels for H100 and H200, in Triton's Gluon dialect."""

@@ -1,9 +1,10 @@
-"""What is fixed when the Hopper kernel compiles, and how its work is shared out."""
+"""What is fixed when the Hopper kernels compile, and how their work is shared out."""
 
 import dataclasses
 from typing import NamedTuple
 
 ROWS = 64  # of queries per consumer: the height of one warpgroup product
+BACKWARD_KEYS = 2 * ROWS  # per thread block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,14 @@ class Config:
     @property
     def rows(self) -> int:
         return ROWS * self.consumers
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardConfig:
+    depth: int  # head_dim and value_dim, padded
+    rows: int  # of queries, per tile
+    stages: int
+    causal: bool = False
 
 
 class Shape(NamedTuple):
@@ -47,3 +56,14 @@ class Schedule(NamedTuple):
     whole_items: int
     split_tiles: int
     share: int
+
+
+class BackwardShape(NamedTuple):
+    heads: int
+    group: int
+    queries: int
+    keys: int
+    shift: int
+    blocks: int  # of keys, per head
+    tiles: int  # of queries
+    processors: int

@@ -1,4 +1,4 @@
-"""The small kernels before and after the main one."""
+"""The small kernels before and after the forward one."""
 
 import triton
 import triton.language as tl

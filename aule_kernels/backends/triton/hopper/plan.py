@@ -1,21 +1,19 @@
-"""Tiles, schedule and launch for the Hopper kernel, by rules over the shape."""
+"""Tiles, schedule and launch for the Hopper forward kernel, by rules over the shape."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from aule_kernels.backends.base import Result, new_lse
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.hopper import kernel, passes
+from aule_kernels.backends.triton.hopper import forward, passes
 from aule_kernels.backends.triton.hopper.config import ROWS, Config, Schedule, Shape
+from aule_kernels.backends.triton.hopper.operands import Operand, operand
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
-from aule_kernels.backends.triton.program import Constant, Layout, PerCall, Program, Wide, descriptor, layout, pointer
-from aule_kernels.problem import Problem, Strides, Tensors
+from aule_kernels.backends.triton.program import Constant, Layout, Program, Wide, layout, pointer
+from aule_kernels.problem import Problem, Tensors
 
 # By padded head_dim. Each fills the 227 KiB of shared memory or the register file, whichever ends first.
 CONFIGS = {
@@ -39,26 +37,6 @@ SPLIT_COST = 7
 MERGE_ROWS = 16
 
 
-class Operand(NamedTuple):
-    shape: tuple[int, ...]
-    strides: Strides
-    block: tuple[int, ...]
-    dtype: torch.dtype
-
-    def argument(self) -> PerCall:
-        """Descriptors are made from a template, since their constructor repeats checks that `refusals` has made."""
-        shared = gl.NVMMASharedLayout(min(self.block[3] * self.dtype.itemsize, 128), 8 * self.dtype.itemsize, rank=4)
-        geometry = map(list, (self.shape, self.strides, self.block))
-        fields = vars(TensorDescriptor(torch.empty(0, dtype=self.dtype), *geometry, shared))
-
-        def describe(tensor: Tensor) -> Any:
-            described = object.__new__(TensorDescriptor)
-            described.__dict__ = {**fields, "base": tensor}
-            return described
-
-        return descriptor(self.dtype, self.block, shared, describe)
-
-
 class Plan(NamedTuple):
     main: Program
     merge: Program | None
@@ -67,20 +45,14 @@ class Plan(NamedTuple):
     list_ints: int
 
 
-def _operand(shape: tuple[int, ...], strides: Strides, rows: int, columns: int, dtype: torch.dtype) -> Operand:
-    # The stride of a dimension of size 1 can be anything, and TMA checks it all the same.
-    outer = (stride if size > 1 else 16 for size, stride in zip(shape[:3], strides, strict=False))
-    return Operand(shape, (*outer, strides[3]), (1, 1, rows, columns), dtype)
-
-
 def _operands(problem: Problem, config: Config, mode: Mode = EXACT) -> tuple[Operand, ...]:
     per_key = (problem.batch, problem.kv_heads, problem.keys)
     scored = torch.int8 if mode.int8 else problem.dtype
     return (
-        _operand((*problem.out_shape[:3], problem.head_dim), problem.query_strides, ROWS, config.depth, scored),
-        _operand((*per_key, problem.head_dim), problem.key_strides, config.keys, config.depth, scored),
-        _operand((*per_key, problem.value_dim), problem.value_strides, config.keys, config.width, problem.dtype),
-        _operand(problem.out_shape, problem.out_strides, ROWS, config.width, problem.dtype),
+        operand((*problem.out_shape[:3], problem.head_dim), problem.query_strides, ROWS, config.depth, scored),
+        operand((*per_key, problem.head_dim), problem.key_strides, config.keys, config.depth, scored),
+        operand((*per_key, problem.value_dim), problem.value_strides, config.keys, config.width, problem.dtype),
+        operand(problem.out_shape, problem.out_strides, ROWS, config.width, problem.dtype),
     )
 
 
@@ -89,8 +61,8 @@ def refusals(problem: Problem) -> list[str]:
     if problem.head_dim % 8 or problem.value_dim % 8:
         reasons.append("head_dim is not a multiple of 8")
     elif not problem.aligned or any(
-        operand.strides[3] != 1 or any(stride % 8 or not 0 < stride < 2**39 for stride in operand.strides[:3])
-        for operand in _operands(problem, CONFIGS[64])
+        each.strides[3] != 1 or any(stride % 8 or not 0 < stride < 2**39 for stride in each.strides[:3])
+        for each in _operands(problem, CONFIGS[64])
     ):
         reasons.append("TMA needs rows that are dense and aligned to 16 bytes")
     if problem.mask and problem.mask.strides[3] != 1 and problem.keys > 1:
@@ -176,10 +148,10 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
     lister = _lister(problem, config, shape) if problem.mask and not mode.listed else None
     layouts = (_mask_layout(problem, vectors=config.mask_blocks), _list_layout(problem, shape))
     main = Program(
-        kernel.attention,
+        forward.attention,
         blocks,
         [
-            *(operand.argument() for operand in _operands(problem, config, mode)),
+            *(each.argument() for each in _operands(problem, config, mode)),
             lse,
             pointer(torch.float32),
             pointer(problem.mask.dtype, aligned=config.mask_blocks) if problem.mask else None,
@@ -219,7 +191,7 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
     main, merge, lister = (p.load(card, device) if p else None for p in (plan.main, plan.merge, plan.lister))
     part_floats, list_ints, wants_lse = plan.part_floats, plan.list_ints, problem.needs_lse or problem.needs_grad
 
-    def forward(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
+    def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         assert main is not None
         query, key, value, mask = tensors[:4]
         out = torch.empty_strided(out_shape, out_strides, dtype=dtype, device=device)
@@ -234,4 +206,4 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
             merge(parts, out, lse)
         return out, lse
 
-    return forward
+    return run

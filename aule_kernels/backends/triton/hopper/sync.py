@@ -7,13 +7,14 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 # Triton 3.8 renamed these.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier  # those of one partition
 
 # Triton uses the hardware's named barriers from 0 up, one for each partition and two more.
 VOTE_BARRIER = gl.constexpr(8)
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
@@ -25,7 +26,7 @@ def make_ring(source, SLOTS: gl.constexpr, READERS: gl.constexpr):
     """Tiles in shared memory, each with a barrier for "filled" and one for "free"."""
     block: gl.constexpr = source.block_type.shape
     tiles = gl.allocate_shared_memory(source.dtype, [SLOTS, 1, 1, block[2], block[3]], source.layout)
-    return tiles, _barriers(SLOTS, 1), _barriers(SLOTS, READERS)
+    return tiles, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS)
 
 
 @gluon.jit

@@ -11,6 +11,7 @@ from triton.runtime.errors import OutOfResources
 from aule_kernels import dropout
 from aule_kernels.backends.base import Backward, Gradients, Result, Upstream, new_lse
 from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.gradients import dense_upstream, gradient_geometry
 from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward
@@ -28,7 +29,7 @@ from aule_kernels.backends.triton.portable.config import (
     shrinking,
 )
 from aule_kernels.backends.triton.program import Constant, Layout, PerCall, Program, layout, pointer
-from aule_kernels.problem import UNBOUNDED, Problem, Strides, Tensors, strides_like
+from aule_kernels.problem import UNBOUNDED, Problem, Strides, Tensors
 
 MAX_RESIDENT_DEPTH = 256
 CHUNK_DEPTH = 128
@@ -40,13 +41,6 @@ FLOATS = pointer(torch.float32)
 
 def _padded(dim: int) -> int:
     return max(int(triton.next_power_of_2(dim)), 16)
-
-
-def _gradient_geometry(problem: Problem) -> list[tuple[tuple[int, ...], Strides]]:
-    per_key = (problem.batch, problem.kv_heads, problem.keys)
-    shapes = ((*problem.out_shape[:3], problem.head_dim), (*per_key, problem.head_dim), (*per_key, problem.value_dim))
-    given = (problem.query_strides, problem.key_strides, problem.value_strides)
-    return [(shape, strides_like(strides, shape)) for shape, strides in zip(shapes, given, strict=True)]
 
 
 def _mask_rows(problem: Problem, mode: Mode) -> bool:
@@ -156,12 +150,12 @@ def forward_program(problem: Problem, card: Card, tile: Tile, mode: Mode = EXACT
 def query_grad_program(problem: Problem, card: Card, tile: Tile) -> Program:
     blocks, data = _blocks(problem, problem.queries, tile.rows) * problem.heads, pointer(problem.dtype)
     outputs = [data, FLOATS, data, FLOATS if problem.needs_lse else None, FLOATS, data]
-    return _program(backward.query_gradient, problem, card, tile, blocks, outputs, _gradient_geometry(problem)[0][1])
+    return _program(backward.query_gradient, problem, card, tile, blocks, outputs, gradient_geometry(problem)[0][1])
 
 
 def key_grad_program(problem: Problem, card: Card, tile: Tile) -> Program:
     blocks, data = _blocks(problem, problem.keys, tile.keys) * problem.kv_heads, pointer(problem.dtype)
-    strides = [strides for _, strides in _gradient_geometry(problem)[1:]]
+    strides = [strides for _, strides in gradient_geometry(problem)[1:]]
     return _program(backward.key_gradient, problem, card, tile, blocks, [data, FLOATS, data, data], *strides)
 
 
@@ -224,23 +218,13 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
 
 def prepare_backward(problem: Problem, card: Card) -> Backward:
     query_launch, key_launch = _load("query_grad", problem, card), _load("key_grad", problem, card)
-    allocators = [_allocator(problem, *geometry) for geometry in _gradient_geometry(problem)]
-    new_output = _allocator(problem, problem.out_shape, problem.out_strides)
-
-    def like_output(tensor: Tensor) -> Tensor:
-        fits = tensor.stride() == problem.out_strides and tensor.data_ptr() % 16 == 0
-        return tensor if fits else new_output().copy_(tensor)
+    allocators = [_allocator(problem, *geometry) for geometry in gradient_geometry(problem)]
 
     def run(tensors: Tensors, upstream: Upstream) -> Gradients:
         query_grad, key_grad, value_grad = (allocate() for allocate in allocators)
-        out, out_grad = like_output(upstream.out), like_output(upstream.out_grad)
-        lse_grad = None
-        if problem.needs_lse:
-            lse_grad = (
-                new_lse(problem).zero_() if upstream.lse_grad is None else new_lse(problem).copy_(upstream.lse_grad)
-            )
-        stats = upstream.lse.new_empty(3 * upstream.lse.numel())
-        query_launch(*tensors, out, upstream.lse, out_grad, lse_grad, stats, query_grad)
+        out, lse, out_grad, lse_grad = dense_upstream(problem, upstream)
+        stats = lse.new_empty(3 * lse.numel())
+        query_launch(*tensors, out, lse, out_grad, lse_grad, stats, query_grad)
         key_launch(*tensors, out_grad, stats, key_grad, value_grad)
         return query_grad, key_grad, value_grad, None
 

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from aule_kernels.backends.triton.hopper import config
 from aule_kernels.backends.triton.hopper.jobs import find_job, job_count, locate, plan_tiles, tile_at
+from aule_kernels.backends.triton.hopper.layouts import operand_layout, product_layout
 from aule_kernels.backends.triton.hopper.softmax import (
     LARGEST_SUM,
     NEG_INF,
@@ -47,16 +48,6 @@ from aule_kernels.backends.triton.hopper.sync import (
 ROWS = gl.constexpr(config.ROWS)
 
 
-@gluon.constexpr_function
-def _product_layout(columns: int, depth: int = 16) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
-
-
-@gluon.constexpr_function
-def _operand_layout(columns: int, bits: int = 16) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, _product_layout(columns, 256 // bits), 32 // bits)
-
-
 @gluon.jit
 def _producer(rings, Q, K, V, Lists, list_layout, shape, schedule, C: gl.constexpr):
     queries, keys, values = rings
@@ -82,15 +73,15 @@ def _producer(rings, Q, K, V, Lists, list_layout, shape, schedule, C: gl.constex
 @gluon.jit
 def _products(query, key, C: gl.constexpr, ASYNC: gl.constexpr):
     if key.dtype == gl.int8:
-        unused = gl.zeros([ROWS, C.keys], gl.int32, _product_layout(C.keys, 32))
+        unused = gl.zeros([ROWS, C.keys], gl.int32, product_layout(C.keys, 32))
     else:
-        unused = gl.zeros([ROWS, C.keys], gl.float32, _product_layout(C.keys))
+        unused = gl.zeros([ROWS, C.keys], gl.float32, product_layout(C.keys))
     return warpgroup_mma(query, key.permute((1, 0)), unused, use_acc=False, is_async=ASYNC)
 
 
 @gluon.jit
 def _floats(products):
-    return gl.convert_layout(products.to(gl.float32), _product_layout(products.shape[1]), assert_trivial=True)
+    return gl.convert_layout(products.to(gl.float32), product_layout(products.shape[1]), assert_trivial=True)
 
 
 @gluon.jit
@@ -107,7 +98,7 @@ def _tile_scale(scales, step, shape):
 def _edge(first_row, order, step, mask, shape, C: gl.constexpr):
     """What `masked` needs for a tile. A block's one row of bias is small enough to load before the products."""
     if C.mask_blocks:
-        return (gl.load(mask[0] + step * C.keys + gl.arange(0, C.keys, gl.SliceLayout(0, _product_layout(C.keys)))),)
+        return (gl.load(mask[0] + step * C.keys + gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys)))),)
     else:
         return first_row, tile_at(order, step, shape) * C.keys, mask
 
@@ -117,7 +108,7 @@ def _step(state, rings, query, scales, step, edge, shape, ME: gl.constexpr, C: g
     """One tile. `edge` is None unless it needs masking."""
     out, pairs, totals, peak, key_at, value_at, tile_scale = state
     _, keys, values = rings
-    probabilities = unpack(pairs, values[0], _operand_layout(C.width))
+    probabilities = unpack(pairs, values[0], operand_layout(C.width))
     key = acquire(keys, key_at)
     value = acquire(values, value_at)
     products = _products(query, key, C, True)
@@ -174,7 +165,7 @@ def _leave_part(Parts, part, out, total, peak, ME: gl.constexpr, C: gl.constexpr
 def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
     rings, outputs, Out, Lse, Parts, Mask, Scales, Lists, mask_layout, list_layout, shape, schedule, scale = arguments
     queries, keys, values = rings
-    out_layout: gl.constexpr = _product_layout(C.width)
+    out_layout: gl.constexpr = product_layout(C.width)
     row_layout: gl.constexpr = gl.SliceLayout(1, out_layout)
     query_at = (gl.to_tensor(ME), gl.to_tensor(0))
     key_at, value_at = start(), start()
@@ -194,7 +185,7 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
         flat_head = (batch * shape.heads + head).to(gl.int64)
         scales = (scale,)
         if Scales[0] is not None:
-            own_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, _product_layout(C.keys)))
+            own_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(C.keys)))
             row_scales = gl.load(Scales[0] + flat_head * shape.queries + own_rows, own_rows < shape.queries, 0.0)
             KeyScales = Scales[1] + flat_head // shape.group * gl.cdiv(shape.keys, C.keys)
             scales = (row_scales[:, None] * scale, KeyScales, order, steps)
@@ -203,7 +194,7 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
 
         query = acquire(queries, query_at)
         if C.query_in_registers:
-            query = query.load(_operand_layout(C.keys, query.dtype.primitive_bitwidth))
+            query = query.load(operand_layout(C.keys, query.dtype.primitive_bitwidth))
         key = acquire(keys, key_at)
         products = _products(query, key, C, True)
         if C.query_stages > 1:
@@ -226,7 +217,7 @@ def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
             state = _step(state, rings, query, scales, step, None, shape, ME, C)
         out, pairs, totals, peak, key_at, value_at, _unused = state
 
-        probabilities = unpack(pairs, values[0], _operand_layout(C.width))
+        probabilities = unpack(pairs, values[0], operand_layout(C.width))
         out = warpgroup_mma(probabilities, acquire(values, value_at), out, is_async=True)
         total = gl.convert_layout(gl.sum(totals, 1), row_layout)
         peak = gl.convert_layout(peak, row_layout)

@@ -1,0 +1,52 @@
+"""The small kernels before and after the backward one. Each thread block takes one tile of queries."""
+
+import triton
+import triton.language as tl
+
+from aule_kernels.backends.triton.hopper import config
+from aule_kernels.backends.triton.portable.scores import LOG2_E, NEG_INF
+
+SIDE = tl.constexpr(config.ROWS)
+
+
+@triton.jit
+def _own_rows(shape, C: tl.constexpr):
+    return tl.program_id(0) % shape.tiles * C.rows + tl.arange(0, C.rows)
+
+
+@triton.jit
+def _own_tile(Base, layout, dim, shape, C: tl.constexpr):
+    """Its pointers, and which of them are inside the tensor."""
+    flat_head, rows, columns = tl.program_id(0) // shape.tiles, _own_rows(shape, C), tl.arange(0, C.depth)
+    Base += flat_head // shape.heads * layout.batch + flat_head % shape.heads * layout.head
+    return Base + rows[:, None] * layout.row + columns[None, :], (rows < shape.queries)[:, None] & (columns < dim)[
+        None, :
+    ]
+
+
+@triton.jit
+def begin(Out, OutGrad, Lse, LseGrad, Stats, Sums, layout, value_dim, shape, C: tl.constexpr):
+    """Clears the sums. Leaves each row's bias, for its base-2 scores, and its offset, for its weights' gradient."""
+    place, rows = tl.program_id(0).to(tl.int64), _own_rows(shape, C)
+    out = tl.load(*_own_tile(Out, layout, value_dim, shape, C), other=0)
+    out_grad = tl.load(*_own_tile(OutGrad, layout, value_dim, shape, C), other=0)
+    offsets = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1)
+    flat_rows, inside = place // shape.tiles * shape.queries + rows, rows < shape.queries
+    if LseGrad is not None:
+        offsets -= tl.load(LseGrad + flat_rows, inside, other=0.0)
+    lse = tl.load(Lse + flat_rows, inside, other=NEG_INF)
+    Stats += place * (2 * C.rows) + tl.arange(0, C.rows)
+    tl.store(Stats, tl.where(lse == NEG_INF, NEG_INF, lse * -LOG2_E))
+    tl.store(Stats + C.rows, offsets)
+    tl.store(Sums + place * (C.rows * C.depth) + tl.arange(0, C.rows * C.depth), 0.0)
+
+
+@triton.jit
+def finish(Sums, QueryGrad, layout, head_dim, shape, scale, C: tl.constexpr):
+    """From the order of the registers to the queries' own."""
+    sums = tl.load(Sums + tl.program_id(0).to(tl.int64) * (C.rows * C.depth) + tl.arange(0, C.rows * C.depth))
+    # Piece, group of 8 columns, warp, row in 8, pair of columns, upper or lower 8 rows, column in the pair.
+    sums = (sums * scale).to(QueryGrad.dtype.element_ty).reshape(2, 8, 4, 8, 4, 2, 2)
+    sums = sums.permute(0, 2, 5, 3, 1, 4, 6) if C.rows > SIDE else sums.permute(2, 5, 3, 0, 1, 4, 6)
+    pointers, inside = _own_tile(QueryGrad, layout, head_dim, shape, C)
+    tl.store(pointers, sums.reshape(C.rows, C.depth), inside)
