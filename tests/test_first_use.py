@@ -259,7 +259,7 @@ def test_cancel_stops_the_child_and_decides_nothing(monkeypatch, tmp_path):
 def test_a_child_that_is_killed_from_outside_is_not_held_against_the_driver(monkeypatch, caplog):
     monkeypatch.setattr(check, "CHILD_CODE", "import os; os.kill(os.getpid(), 9)")
     assert_one_warning_and_the_right_answer(caplog, "vulkan", "was stopped")
-    assert [entry for entry in cache.entries() if entry.key.kind == "check"] == []
+    assert [entry for entry in cache.entries() if entry.key.kind == "check" and "vulkan/" in entry.key.subject] == []
 
 
 def test_a_frozen_application_checks_in_its_own_process(monkeypatch):

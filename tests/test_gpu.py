@@ -84,6 +84,14 @@ def test_fp32_stays_off_torchs_fused_kernel(head_dim, serves):
     assert set(report.kernels) == {serves, "torch/tiles"}
 
 
+@pytest.mark.parametrize("target", [PORTABLE, TILES], ids=str)
+@pytest.mark.parametrize("shape", ["2,10,4096,4096,64,fp32", "1,2,4096,16500,256,fp32"])
+def test_long_sums_in_fp32(target, shape):
+    """Against plain attention on the CPU, whose products round less than a GPU's."""
+    tensors = parse(shape).tensors(CUDA)
+    assert calls.checked_error(target.run(tensors, Options())[0], tensors) < 1e-6
+
+
 @both_kernels
 @pytest.mark.parametrize("kind", ["plain", "masked", "causal", "int8", "sparse", "both"])
 def test_ragged_lengths(target, kind):

@@ -24,6 +24,8 @@ GPU_TILE_SCORES = 2**25
 MIN_ROWS = 64
 # Under a window, a taller tile spends most of its work outside the band.
 MAX_BANDED_ROWS = 512
+# A GPU's matrix library takes each sum in one run, and over more keys than this its rounding shows in fp32.
+MAX_SUMMED_KEYS = 1024
 
 Index = tuple[slice, ...]
 
@@ -140,6 +142,13 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
+def _weighted(problem: Problem, weights: Tensor, values: Tensor) -> Tensor:
+    if problem.dtype != torch.float32 or problem.device.type == "cpu":
+        return weights @ values
+    parts = map(torch.matmul, weights.split(MAX_SUMMED_KEYS, -1), values.split(MAX_SUMMED_KEYS, -2))
+    return functools.reduce(Tensor.add_, parts)
+
+
 def _forward(problem: Problem, tensors: Tensors) -> Result:
     exact = torch.promote_types(problem.dtype, torch.float32)
     with_lse = problem.needs_lse or problem.needs_grad
@@ -153,7 +162,7 @@ def _forward(problem: Problem, tensors: Tensors) -> Result:
                 lse[tile.of_queries] = tile_lse
             if keep is not None:
                 weights *= keep
-            out[tile.of_queries] = tile.per_head(tile.stacked(weights) @ values[tile.of_keys])
+            out[tile.of_queries] = tile.per_head(_weighted(problem, tile.stacked(weights), values[tile.of_keys]))
     return out, lse
 
 
