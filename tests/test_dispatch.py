@@ -1,6 +1,7 @@
 """Settings, fallback, reports and threads."""
 
 import ast
+import contextlib
 import random
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 import threadpoolctl
 import torch
 from support.contract import DEVICE, NUMPY, PORTABLE, SCALAR, TILES, inputs, normal
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from torch.utils.checkpoint import checkpoint
 
@@ -20,6 +22,7 @@ import aule_kernels as aule
 from aule_kernels import dispatch, settings
 from aule_kernels.backends import cpu
 from aule_kernels.backends.cpu import unshifted
+from aule_kernels.backends.torch.switches import without_cudnn
 
 ROOT = Path(__file__).parent.parent
 QKV = normal(3, 1, 2, 9, 8)
@@ -172,6 +175,24 @@ def test_an_empty_call_has_zero_gradients(backend):
     with aule.configure(backend=backend):
         aule.flash_attention(query, *QKV[1:, :, :, :0]).sum().backward()
     assert torch.equal(query.grad, torch.zeros_like(query))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "left"), [("CUDNN FLASH MATH", "FLASH MATH"), ("CUDNN", "FLASH EFFICIENT MATH"), ("FLASH", "FLASH")]
+)
+def test_cudnn_is_switched_off_for_one_call_only(chosen, left):
+    names = {"CUDNN": "cudnn", "FLASH": "flash", "EFFICIENT": "mem_efficient", "MATH": "math"}
+
+    def enabled():
+        return " ".join(
+            name for name, switch in names.items() if getattr(torch.backends.cuda, f"{switch}_sdp_enabled")()
+        )
+
+    with sdpa_kernel([getattr(SDPBackend, name + "_ATTENTION" * (name != "MATH")) for name in chosen.split()]):
+        with contextlib.suppress(LookupError), without_cudnn():
+            inside = enabled()
+            raise LookupError
+        assert (inside, enabled()) == (left, chosen)
 
 
 def test_scopes_belong_to_their_thread():

@@ -84,6 +84,15 @@ def test_fp32_stays_off_torchs_fused_kernel(head_dim, serves):
     assert set(report.kernels) == {serves, "torch/tiles"}
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_training_stays_off_cudnn_even_where_it_is_the_only_kernel_left(masked):
+    mask = torch.rand(192) > 0.2 if masked else None
+    tensors = inputs(torch.bfloat16, 192, 192, heads=4, kv_heads=2)._replace(mask=mask)
+    tensors.query[..., 0], tensors.key[..., 0] = 32, -32
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        check_gradients(FUSED, tensors)
+
+
 @pytest.mark.parametrize("target", [PORTABLE, TILES], ids=str)
 @pytest.mark.parametrize("shape", ["2,10,4096,4096,64,fp32", "1,2,4096,16500,256,fp32"])
 def test_long_sums_in_fp32(target, shape):

@@ -67,11 +67,20 @@ def test_gradients_at_any_scale(target, dtype, scale):
     check_gradients(target, inputs(dtype, 70, 140), declined, scale=scale, causal=True)
 
 
-def test_keys_past_the_end_get_no_weight_under_very_low_scores(target, dtype):
-    """They read as 0, and so would score far above every real key."""
-    tensors = inputs(dtype, 70, 140)
+@pytest.mark.parametrize(("queries", "keys"), [(70, 140), (70, 192), (1, 128)])
+def test_rows_past_the_end_get_no_weight_under_very_low_scores(target, dtype, queries, keys):
+    """They read as 0, and so would score far above every real one. cuDNN gives NaN on the last two."""
+    tensors = inputs(dtype, queries, keys)
     tensors.query[..., 0], tensors.key[..., 0] = 32, -32
     check_gradients(target, tensors, declines_gradients(target))
+
+
+def test_output_gradients_in_any_layout(target, dtype):
+    """Flux's two kinds of block differ so. cuDNN reads them all with the strides of the first."""
+    tensors = inputs(dtype, 75, 75, batch=2, heads=2)
+    wide = normal(2, 75, 5, 64, dtype=dtype).to(target.device)[:, :, :2].transpose(1, 2)
+    for out_grad in (wide.contiguous(), wide, wide.clone(), wide[:1, :1, :1].expand_as(wide)):
+        check_gradients(target, tensors, declines_gradients(target), out_grad)
 
 
 def test_gradients_through_the_log_sum_exp(target, dtype):

@@ -175,20 +175,20 @@ def check(target, tensors, may_refuse=False, **options):
     return result[0]
 
 
-def check_gradients(target, tensors, may_refuse=False, **options):
+def check_gradients(target, tensors, may_refuse=False, out_grad=None, **options):
     options = Options(**options)
     tensors = target.moved(tensors)
     learned = 4 if tensors.mask is not None and tensors.mask.requires_grad else 3
-    out_grad = normal(*tensors.query.shape[:3], tensors.value.shape[3], dtype=tensors.query.dtype).to(target.device)
+    if out_grad is None:
+        out_grad = normal(*tensors.query.shape[:3], tensors.value.shape[3], dtype=tensors.query.dtype).to(target.device)
     lse_grad = normal(*tensors.query.shape[:3]).to(target.device)
 
     def differentiate(attend, dtype=None):
         leaves = [t.detach().to(dtype or t.dtype).requires_grad_() for t in tensors[:learned]]
         out, lse = attend(Tensors(*leaves, *tensors[learned:]))
-        loss = (out * out_grad.to(out.dtype)).double().sum()
-        if options.return_lse:
-            loss = loss + (lse.nan_to_num(neginf=0).double() * lse_grad).sum()
-        return out, *torch.autograd.grad(loss, leaves)
+        count = 1 + options.return_lse
+        upstream = (out_grad.to(out.dtype), lse_grad)[:count]
+        return out, *torch.autograd.grad((out, lse)[:count], leaves, upstream)
 
     got = differentiate(lambda leaves: target.run(leaves, options, may_refuse))
     want = differentiate(lambda leaves: plain_attention(leaves, options), torch.float64)

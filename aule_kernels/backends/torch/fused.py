@@ -1,5 +1,6 @@
 """torch's own SDPA, for the calls where it does not build the whole score matrix."""
 
+import contextlib
 import math
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from aule_kernels.backends.base import Forward, Kernel, Result, compact
+from aule_kernels.backends.torch.switches import without_cudnn
 from aule_kernels.problem import DTYPES, HALF_DTYPES, Problem, Tensors
 from aule_kernels.settings import Settings
 
@@ -20,6 +22,11 @@ LOWEST_BIAS = -1e37
 FUSED_CHOICES = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 
 
+def _avoids_cudnn(problem: Problem) -> bool:
+    """Its backward pass keeps the strides of a shape's first output gradient, and gives NaN under very low scores."""
+    return problem.needs_grad and problem.device.type == "cuda" and not torch.version.hip
+
+
 def _is_fused(problem: Problem, kv_heads: int) -> bool:
     """Ask torch, with stand-ins of the right shapes that take one row of memory each."""
 
@@ -29,15 +36,17 @@ def _is_fused(problem: Problem, kv_heads: int) -> bool:
 
     if problem.device.type not in ("cpu", "cuda", "xpu"):
         return False
+    mask = problem.mask and stand_in(problem.heads, problem.queries, problem.keys, problem.mask.needs_grad)
     try:
-        choice = torch._fused_sdp_choice(
-            stand_in(problem.heads, problem.queries, problem.head_dim),
-            stand_in(kv_heads, problem.keys, problem.head_dim),
-            stand_in(kv_heads, problem.keys, problem.value_dim),
-            stand_in(problem.heads, problem.queries, problem.keys, problem.mask.needs_grad) if problem.mask else None,
-            is_causal=problem.causal,
-            enable_gqa=kv_heads != problem.heads,
-        )
+        with without_cudnn() if _avoids_cudnn(problem) else contextlib.nullcontext():
+            choice = torch._fused_sdp_choice(
+                stand_in(problem.heads, problem.queries, problem.head_dim),
+                stand_in(kv_heads, problem.keys, problem.head_dim),
+                stand_in(kv_heads, problem.keys, problem.value_dim),
+                mask,
+                is_causal=problem.causal,
+                enable_gqa=kv_heads != problem.heads,
+            )
     except RuntimeError:  # torch's way to say that the user has switched off every kernel that fits
         return False
     return choice in [fused.value for fused in FUSED_CHOICES]
@@ -138,4 +147,4 @@ class FusedKernel(Kernel):
             with torch.autocast(problem.device.type, enabled=False):
                 return forward(tensors)
 
-        return without_autocast
+        return without_cudnn()(without_autocast) if _avoids_cudnn(problem) else without_autocast

@@ -103,15 +103,11 @@ class HopperKernel(PortableKernel):
 
         return plan.prepare(problem, card, mode)
 
-    def has_backward(self, problem: Problem) -> bool:
-        """Its thread blocks add to the queries' gradient in no fixed order, so the last bit can vary."""
-        return not (problem.mask or problem.deterministic) and max(problem.head_dim, problem.value_dim) <= 128
-
     def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
-        if not self.has_backward(problem):
-            return super().prepare_backward(problem, settings)
         from aule_kernels.backends.triton.hopper import backward_plan
 
+        if not backward_plan.takes(problem):
+            return super().prepare_backward(problem, settings)
         return backward_plan.prepare(problem, card_of(problem.device))
 
 
@@ -159,7 +155,4 @@ class TritonBackend(Backend):
         if problem.dtype == torch.float32 and not torch.version.hip:
             too_wide = max(problem.head_dim, problem.value_dim) > (128 if problem.needs_grad else 256)
             return "torch is faster on fp32 heads this wide" if too_wide else None
-        if problem.needs_grad and not problem.mask and card_of(problem.device).is_hopper:
-            on_hopper = HOPPER in self.kernels(problem, settings) and HOPPER.has_backward(problem)
-            return None if on_hopper else "cuDNN's backward pass is faster than the portable one"
         return None

@@ -27,6 +27,11 @@ class Plan(NamedTuple):
     config: BackwardConfig
 
 
+def takes(problem: Problem) -> bool:
+    """Thread blocks add to the queries' gradient in no fixed order, so the last bit can vary."""
+    return not (problem.mask or problem.deterministic) and max(problem.head_dim, problem.value_dim) <= max(CONFIGS)
+
+
 def make_plan(problem: Problem, card: Card) -> Plan:
     depth = 64 if max(problem.head_dim, problem.value_dim) <= 64 else 128
     config = dataclasses.replace(CONFIGS[depth], causal=problem.causal)
