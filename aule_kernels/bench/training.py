@@ -50,14 +50,14 @@ def _training(workload: Workload, kv_heads: int | None, causal: bool, peer: str,
     out_grad = torch.randn_like(query)
 
     def step(attend: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        with PEERS[peer]():
-            out = attend(*leaves, is_causal=causal, enable_gqa=kv_heads != query.shape[1])
+        out = attend(*leaves, is_causal=causal, enable_gqa=kv_heads != query.shape[1])
         return torch.autograd.grad(out, leaves, out_grad)
 
     ours, theirs = (functools.partial(step, attend) for attend in (aule.scaled_dot_product_attention, stock_sdpa))
-    for got, want in zip(ours(), theirs(), strict=True):
-        _check(got, want)
-    return _race(f"{workload.name}, forward + backward", f"torch {peer}", ours, theirs, device)
+    with PEERS[peer]():
+        for got, want in zip(ours(), theirs(), strict=True):
+            _check(got, want)
+        return _race(f"{workload.name}, forward + backward", f"torch {peer}", ours, theirs, device)
 
 
 def _varlen(device: torch.device) -> Comparison:
