@@ -4,12 +4,11 @@ import logging
 import math
 import threading
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from aule_kernels import finite, routing, trials
+from aule_kernels import autograd, finite, routing, trials
 from aule_kernels.backends.base import Backward, Forward, Gradients, Result, Upstream, new_lse, new_output
 from aule_kernels.backends.torch import TILES
 from aule_kernels.errors import say_once
@@ -56,7 +55,7 @@ class Route:
     def forward(self, tensors: Tensors) -> Result:
         if self._forward is None:
             planned = self.choice.kernel.prepare(self.problem, self.settings)
-            self._forward = torch.no_grad()(planned) if self.own_backward else planned
+            self._forward = autograd.unrecorded(planned) if self.own_backward else planned
         return self._forward(tensors)
 
     def backward(self, tensors: Tensors, upstream: Upstream) -> Gradients:
@@ -76,26 +75,6 @@ class Route:
     def fail(self, error: Exception) -> None:
         routing.fail(self.choice, self.problem, self.settings, error)
         forget_routes()
-
-
-class _Differentiable(torch.autograd.Function):
-    """Joins a finished result to the graph. Saving runs the caller's hooks, whose errors are no kernel's:
-    checkpointing ends its recomputation by raising from one."""
-
-    @staticmethod
-    def forward(ctx: Any, route: Route, result: Result, *tensors: Any) -> Result:
-        out, lse = result
-        ctx.route = route
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(out, lse, *tensors)
-        return out, lse
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        upstream = Upstream(out, lse, torch.zeros_like(out) if out_grad is None else out_grad, lse_grad)
-        return None, None, *ctx.route.backward(Tensors(*tensors), upstream), None, None, None, None
 
 
 def forget_routes() -> None:
@@ -177,5 +156,5 @@ def dispatch(
         for report in scope.reports:
             report.add(route.call)
     if route.own_backward and not for_backward:
-        result = _Differentiable.apply(route, result, *tensors)
+        result = autograd.attach(route.backward, tensors, result)
     return result

@@ -123,6 +123,16 @@ def test_a_failing_backward_pass_falls_back(monkeypatch, caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
+def test_a_second_derivative_is_refused_and_the_first_is_right():
+    leaves = QKV.clone().requires_grad_()
+    with aule.configure(backend="cpu"):
+        outs = aule.flash_attention(*leaves), torch_sdpa(*leaves, is_causal=True)
+    ours, theirs = (torch.autograd.grad(out.square().sum(), leaves, create_graph=True)[0] for out in outs)
+    torch.testing.assert_close(ours, theirs)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        ours.sum().backward()
+
+
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_a_saved_tensor_hooks_error_is_no_kernels_failure(backend, caplog):
     leaves = QKV.clone().requires_grad_()
@@ -274,7 +284,7 @@ LAYERS = [
     {"errors", "settings", "report", "scope", "problem", "dropout", "reference", "arrays"},
     {"cache", "child", "system", "finite"},
     {"backends"},
-    {"routing"},
+    {"routing", "autograd"},
     {"trials"},
     {"dispatch"},
     {"plain_op"},

@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import aule_kernels as aule
 from aule_kernels import cache, dispatch, flash_attn
 from aule_kernels.backends.torch import tiles
+from aule_kernels.backends.triton import memory
 from aule_kernels.bench import calls
 from aule_kernels.bench.workloads import parse
 from aule_kernels.problem import Options, Tensors
@@ -235,6 +236,18 @@ def test_launches_follow_their_tensors_to_new_addresses(monkeypatch, direct):
         outs = [aule.flash_attention(*calls[index][:3], False) for index in (0, 1, 0, 2, 1, 1)]
     for index, out in zip((0, 1, 0, 2, 1, 1), outs, strict=True):
         assert_matches_reference((out, None), calls[index], Options())
+
+
+@pytest.mark.parametrize("current", [0, 1])
+def test_allocation_whichever_gpu_is_current(monkeypatch, current):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch._C, "_cuda_getDevice", lambda: current)
+        allocate = memory.allocator(CUDA, torch.bfloat16, torch.Size([2, 3]), [1, 2])
+        too_much = memory.allocator(CUDA, torch.bfloat16, [2**40], [1])
+    tensor = allocate()
+    assert (tensor.device, tensor.dtype, tensor.shape, tensor.stride()) == (CUDA, torch.bfloat16, (2, 3), (1, 2))
+    with pytest.raises(torch.OutOfMemoryError):
+        too_much()
 
 
 def test_a_tile_that_does_not_fit_gives_way_to_a_smaller_one(monkeypatch):

@@ -36,7 +36,7 @@ def _is_fused(problem: Problem, kv_heads: int) -> bool:
 
     if problem.device.type not in ("cpu", "cuda", "xpu"):
         return False
-    mask = problem.mask and stand_in(problem.heads, problem.queries, problem.keys, problem.mask.needs_grad)
+    mask = stand_in(problem.heads, problem.queries, problem.keys, problem.mask.needs_grad) if problem.mask else None
     try:
         with without_cudnn() if _avoids_cudnn(problem) else contextlib.nullcontext():
             choice = torch._fused_sdp_choice(

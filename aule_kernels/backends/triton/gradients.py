@@ -1,5 +1,6 @@
 """The tensors that go in and out of every Triton backward pass."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -21,14 +22,19 @@ def gradient_geometry(problem: Problem) -> list[Geometry]:
     return [Geometry(shape, strides_like(strides, shape)) for shape, strides in zip(shapes, given, strict=True)]
 
 
-def dense_upstream(problem: Problem, upstream: Upstream) -> Upstream:
-    """Laid out as the kernels were compiled to expect. Autograd hands over any strides, and None for zeros."""
+def prepare_upstream(problem: Problem) -> Callable[[Upstream], Upstream]:
+    """Lays it out as the kernels were compiled to expect. Autograd hands over any strides, and None for zeros."""
+    strides = problem.out_strides
 
     def like_output(tensor: Tensor) -> Tensor:
-        fits = tensor.stride() == problem.out_strides and tensor.data_ptr() % 16 == 0
+        fits = tensor.stride() == strides and tensor.data_ptr() % 16 == 0
         return tensor if fits else new_output(problem).copy_(tensor)
 
-    lse_grad = None
-    if problem.needs_lse:
-        lse_grad = new_lse(problem).zero_() if upstream.lse_grad is None else new_lse(problem).copy_(upstream.lse_grad)
-    return Upstream(like_output(upstream.out), upstream.lse, like_output(upstream.out_grad), lse_grad)
+    def dense(upstream: Upstream) -> Upstream:
+        out, lse, out_grad, given = upstream
+        lse_grad = None
+        if problem.needs_lse:
+            lse_grad = new_lse(problem).zero_() if given is None else new_lse(problem).copy_(given)
+        return Upstream(like_output(out), lse, like_output(out_grad), lse_grad)
+
+    return dense

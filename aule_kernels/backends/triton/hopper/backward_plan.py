@@ -8,10 +8,11 @@ import triton
 
 from aule_kernels.backends.base import Backward, Gradients, Upstream
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.gradients import dense_upstream, gradient_geometry
+from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream
 from aule_kernels.backends.triton.hopper import backward, backward_passes
 from aule_kernels.backends.triton.hopper.config import BACKWARD_KEYS, ROWS, BackwardConfig, BackwardShape
 from aule_kernels.backends.triton.hopper.operands import operand
+from aule_kernels.backends.triton.memory import allocator, scratch_allocator
 from aule_kernels.backends.triton.program import Constant, Program, layout, pointer
 from aule_kernels.problem import Problem, Tensors
 
@@ -75,13 +76,15 @@ def make_plan(problem: Problem, card: Card) -> Plan:
 def prepare(problem: Problem, card: Card) -> Backward:
     plan, device = make_plan(problem, card), problem.device
     begin, main, finish = (program.load(card, device) for program in plan[:3])
-    geometry, rows = gradient_geometry(problem), plan.begin.blocks * plan.config.rows
+    dense, rows = prepare_upstream(problem), plan.begin.blocks * plan.config.rows
+    new_stats, new_sums = (scratch_allocator(problem, rows * columns) for columns in (2, plan.config.depth))
+    new_query, new_key, new_value = (allocator(device, problem.dtype, *each) for each in gradient_geometry(problem))
 
     def run(tensors: Tensors, upstream: Upstream) -> Gradients:
-        out, lse, out_grad, lse_grad = dense_upstream(problem, upstream)
-        stats, sums = lse.new_empty(2 * rows), lse.new_empty(rows * plan.config.depth)
+        out, lse, out_grad, lse_grad = dense(upstream)
+        stats, sums = new_stats(), new_sums()
         begin(out, out_grad, lse, lse_grad, stats, sums)
-        query_grad, key_grad, value_grad = (out.new_empty_strided(*each) for each in geometry)
+        query_grad, key_grad, value_grad = new_query(), new_key(), new_value()
         main(*tensors[:3], out_grad, key_grad, value_grad, stats, sums)
         finish(sums, query_grad)
         return query_grad, key_grad, value_grad, None

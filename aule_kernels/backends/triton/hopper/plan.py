@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from aule_kernels.backends.base import Result, new_lse
+from aule_kernels.backends.base import Result
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.hopper import forward, passes
 from aule_kernels.backends.triton.hopper.config import ROWS, Config, Schedule, Shape
 from aule_kernels.backends.triton.hopper.operands import Operand, operand
+from aule_kernels.backends.triton.memory import allocator, lse_allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Constant, Layout, Program, Wide, layout, pointer
 from aule_kernels.problem import Problem, Tensors
@@ -186,20 +187,28 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
 
 def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
     plan = make_plan(problem, card, mode)
-    device, dtype, out_shape, out_strides = problem.device, problem.dtype, problem.out_shape, problem.out_strides
+    device = problem.device
     # The merge loads even if this length does not split, so that no later length has to compile it.
     main, merge, lister = (p.load(card, device) if p else None for p in (plan.main, plan.merge, plan.lister))
-    part_floats, list_ints, wants_lse = plan.part_floats, plan.list_ints, problem.needs_lse or problem.needs_grad
+    part_floats, wants_lse = plan.part_floats, problem.needs_lse or problem.needs_grad
+    new_output, new_lse = (
+        allocator(device, problem.dtype, problem.out_shape, problem.out_strides),
+        lse_allocator(problem),
+    )
+    new_parts, new_lists = (
+        scratch_allocator(problem, part_floats),
+        scratch_allocator(problem, plan.list_ints, torch.int32),
+    )
 
     def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         assert main is not None
         query, key, value, mask = tensors[:4]
-        out = torch.empty_strided(out_shape, out_strides, dtype=dtype, device=device)
-        lse = new_lse(problem) if wants_lse else None
-        parts = torch.empty(part_floats, dtype=torch.float32, device=device) if part_floats else 0
+        out = new_output()
+        lse = new_lse() if wants_lse else None
+        parts = new_parts() if part_floats else 0
         query_scales, key_scales, lists = aids
         if lister:
-            lists = torch.empty(list_ints, dtype=torch.int32, device=device)
+            lists = new_lists()
             lister(mask, lists)
         main(query, key, value, out, lse, parts, mask, query_scales, key_scales, lists)
         if merge and part_floats:

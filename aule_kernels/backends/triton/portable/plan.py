@@ -1,18 +1,19 @@
 """Programs and launches for the portable kernels."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
 import triton
-from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from aule_kernels import dropout
-from aule_kernels.backends.base import Backward, Gradients, Result, Upstream, new_lse
+from aule_kernels.backends.base import Backward, Gradients, Result, Upstream
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.gradients import dense_upstream, gradient_geometry
+from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream
 from aule_kernels.backends.triton.launch import Launch
+from aule_kernels.backends.triton.memory import Allocate, allocator, lse_allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward
 from aule_kernels.backends.triton.portable.config import (
@@ -197,19 +198,19 @@ def _load(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -> Laun
     return build(problem, card, smallest).load(card, problem.device)
 
 
-def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Callable[[], Tensor]:
-    empty = functools.partial(torch.empty_strided, shape, strides, dtype=problem.dtype, device=problem.device)
+def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Allocate:
+    empty = allocator(problem.device, problem.dtype, shape, strides)
     # Nobody has checked that the starts of a packed call cover every token.
     return empty if problem.sequences is None else lambda: empty().zero_()
 
 
 def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
     launch = _load("forward", problem, card, mode)
-    new_output = _allocator(problem, problem.out_shape, problem.out_strides)
+    new_output, new_lse = _allocator(problem, problem.out_shape, problem.out_strides), lse_allocator(problem)
     wants_lse = problem.needs_lse or problem.needs_grad
 
     def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
-        result = new_output(), new_lse(problem) if wants_lse else None
+        result = new_output(), new_lse() if wants_lse else None
         launch(*tensors, *aids, *result)
         return result
 
@@ -218,12 +219,13 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
 
 def prepare_backward(problem: Problem, card: Card) -> Backward:
     query_launch, key_launch = _load("query_grad", problem, card), _load("key_grad", problem, card)
-    allocators = [_allocator(problem, *geometry) for geometry in gradient_geometry(problem)]
+    new_query, new_key, new_value = (_allocator(problem, *geometry) for geometry in gradient_geometry(problem))
+    dense, new_stats = prepare_upstream(problem), scratch_allocator(problem, 3 * math.prod(problem.out_shape[:3]))
 
     def run(tensors: Tensors, upstream: Upstream) -> Gradients:
-        query_grad, key_grad, value_grad = (allocate() for allocate in allocators)
-        out, lse, out_grad, lse_grad = dense_upstream(problem, upstream)
-        stats = lse.new_empty(3 * lse.numel())
+        query_grad, key_grad, value_grad = new_query(), new_key(), new_value()
+        out, lse, out_grad, lse_grad = dense(upstream)
+        stats = new_stats()
         query_launch(*tensors, out, lse, out_grad, lse_grad, stats, query_grad)
         key_launch(*tensors, out_grad, stats, key_grad, value_grad)
         return query_grad, key_grad, value_grad, None

@@ -1,0 +1,31 @@
+"""Allocating a launch's tensors in little of the host's time. A training step needs eight."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from aule_kernels.problem import Problem
+
+Allocate = Callable[[], Tensor]
+
+
+def allocator(device: torch.device, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Allocate:
+    shape, strides = tuple(shape), tuple(strides)
+    on_any_device = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    # Inductor's entry, which skips the argument parser and the dispatcher.
+    on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if device.type != "cuda" or on_current_device is None:
+        return on_any_device
+    index, current_device = device.index, torch._C._cuda_getDevice
+    return lambda: on_current_device(shape, strides, dtype) if current_device() == index else on_any_device()
+
+
+def scratch_allocator(problem: Problem, length: int, dtype: torch.dtype = torch.float32) -> Allocate:
+    return allocator(problem.device, dtype, (length,), (1,))
+
+
+def lse_allocator(problem: Problem) -> Allocate:
+    strides = (problem.heads * problem.queries, problem.queries, 1)
+    return allocator(problem.device, torch.float32, problem.out_shape[:3], strides)
