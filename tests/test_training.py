@@ -75,6 +75,15 @@ def test_rows_past_the_end_get_no_weight_under_very_low_scores(target, dtype, qu
     check_gradients(target, tensors, declines_gradients(target))
 
 
+@pytest.mark.parametrize("queries", [1, 2, 3])
+def test_a_few_queries_under_large_scores(target, dtype, queries):
+    """Plain attention is at its most accurate here: one running sum for each score misses on a third of the draws."""
+    for _ in range(3 if target.slow else 10):
+        tensors = inputs(dtype, queries, 128)
+        tensors.query[..., 0], tensors.key[..., 0] = 32, -32
+        check_gradients(target, tensors, declines_gradients(target))
+
+
 def test_output_gradients_in_any_layout(target, dtype):
     """Flux's two kinds of block differ so. cuDNN reads them all with the strides of the first."""
     tensors = inputs(dtype, 75, 75, batch=2, heads=2)

@@ -26,7 +26,7 @@ def backward(problem: Problem, tensors: Tensors, upstream: Upstream) -> Gradient
         key, value, key_grad, value_grad = (
             array[head.of_keys][cut(visible)] for array in (keys, values, key_grads, value_grads)
         )
-        scores = query @ key.T
+        scores = head.scores(query, key)
         head.cap(scores)
         cap_slope = 1 - np.square(scores / np.float32(problem.softcap)) if problem.softcap else None
         head.add_bias(scores, rows, visible)

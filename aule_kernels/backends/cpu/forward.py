@@ -25,7 +25,7 @@ def _online(head: Head, rows: range, query: Floats, key: Floats, value: Floats) 
     weighted = np.zeros((len(rows), value.shape[1]), np.float32)
     total, peak = np.zeros(len(rows), np.float32), np.full(len(rows), -np.inf, np.float32)
     for keys in blocks(head.segment.visible_keys(head.problem, rows), TILE_KEYS):
-        scores = query @ key[cut(keys)].T
+        scores = head.scores(query, key[cut(keys)])
         head.cap(scores)
         head.add_bias(scores, rows, keys)
         head.hide(scores, rows, keys)

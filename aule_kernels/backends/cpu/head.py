@@ -18,6 +18,9 @@ Sums = tuple[Floats, Floats, Floats | float]  # weighted values, total weight, a
 # exp() of anything lower is subnormal or near it, and subnormals slow a matrix product a hundredfold.
 LOWEST_EXPONENT = np.float32(-69)
 _LOWEST_WEIGHT = np.exp(np.full(1, LOWEST_EXPONENT))[0]
+# For so few queries torch's product sums in parallel lanes, and rounds a large score less than one running sum does.
+FEW_ROWS = 32
+LARGE_SCORE = 8
 
 
 def floats(tensor: Tensor) -> Floats:
@@ -63,6 +66,12 @@ class Head:
     def _mask_tile(self, rows: range, keys: range) -> Tensor:
         assert self.mask is not None
         return self.mask[cut(rows) if self.mask.stride(0) else slice(1), cut(keys)]
+
+    def scores(self, query: Floats, key: Floats) -> Floats:
+        scores = query @ key.T
+        if len(query) < FEW_ROWS and self.problem.dtype == torch.float32 and np.abs(scores).max() > LARGE_SCORE:
+            scores[:] = query.astype(np.float64) @ key.astype(np.float64).T
+        return scores
 
     def cap(self, scores: Floats) -> None:
         if softcap := self.problem.softcap:
