@@ -58,6 +58,7 @@ def calls(dtype):
         "odd views": (Tensors(*normal(3, 1, 2, 300, 67, dtype=dtype)[..., 1:64:2]), Options(), False),
         "narrow": (inputs(dtype, 300, 300, 1, value_dim=3), Options(), False),
         "wide": (inputs(dtype, 300, 300, 128), Options(), False),
+        "one query": (inputs(dtype, 1, 300, heads=2), Options(), False),
         "training": (plain, Options(causal=True), True),
         "extras": (extras, Options(window_left=9, window_right=3, softcap=5.0, dropout_p=0.1, bottom_right=True), True),
     }
@@ -106,15 +107,26 @@ def test_the_probe_runs_the_real_calls_compiled_code(arch):
             programs = [portable.PROGRAMS[n](problem, card, portable.choose_tile(n, problem, card)) for n in names]
         return [each and repr((each._signature, each.options)) for each in programs]
 
-    for kernel, call in itertools.product([triton.PORTABLE, triton.HOPPER], calls(torch.float16).values()):
+    kinds = [*calls(torch.float16).values(), calls(torch.float32)["one query"]]
+    for kernel, call in itertools.product([triton.PORTABLE, triton.HOPPER], kinds):
         real = describe(*call)
-        if kernel is triton.PORTABLE or not (real.extras or real.keys < 256 or hopper.refusals(real)):
+        on_hopper = real.dtype in triton.HOPPER.dtypes and not (real.extras or real.keys < 256 or hopper.refusals(real))
+        if kernel is triton.PORTABLE or on_hopper:
             probe = probe_for(kernel, real, settings)
             small = describe(probe.tensors(torch.device("cpu")), probe.options, probe.gradients)
             assert compiled(kernel, small) == compiled(kernel, real), probe
             if kernel is triton.HOPPER:
                 assert hopper.refusals(small) == []
                 assert hopper.make_plan(small, card).part_floats or real.mask or real.causal
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 9000), (200, 128), (4096, 77), (4096, 4096)])
+def test_the_probe_runs_the_real_calls_fp32_shader(queries, keys):
+    real = describe(inputs(torch.float32, queries, keys), Options(), False)
+    probe = probe_for(vulkan.SCALAR, real, aule.Settings())
+    small = describe(probe.tensors(torch.device("cpu")), probe.options, False)
+    adapter = vulkan.adapter_in_use(aule.Settings())
+    assert vulkan.SCALAR.variant(small, adapter) == vulkan.SCALAR.variant(real, adapter)
 
 
 def assert_one_warning_and_the_right_answer(caplog, backend, words, dtype=torch.float32):

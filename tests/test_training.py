@@ -81,7 +81,16 @@ def test_a_few_queries_under_large_scores(target, dtype, queries):
     for _ in range(3 if target.slow else 10):
         tensors = inputs(dtype, queries, 128)
         tensors.query[..., 0], tensors.key[..., 0] = 32, -32
+        check(target, tensors)
         check_gradients(target, tensors, declines_gradients(target))
+
+
+def test_one_query_with_every_option(target, dtype):
+    tensors = inputs(dtype, 1, 300, 40, batch=2, heads=4, kv_heads=2, value_dim=24)
+    tensors = with_dropout(tensors)._replace(mask=torch.rand(300) > 0.3, slopes=torch.rand(4) / 8)
+    options = {"bottom_right": True, "window_left": 200, "softcap": 4.0, "dropout_p": 0.2, "return_lse": True}
+    check_gradients(target, tensors, limited(target), **options)
+    check(target, inputs(dtype, 1, 150, 320), may_refuse=target.backend == "vulkan")
 
 
 def test_output_gradients_in_any_layout(target, dtype):

@@ -58,6 +58,10 @@ def portable_programs():
             call = dataclasses.replace(problem(torch.float16, 64, training=True), **changes)
             for kernel, build in plan.PROGRAMS.items():
                 yield f"{kernel} {changes}", call.dtype, build(call, card, plan.choose_tile(kernel, call, card))
+    for width in (64, 256) if full else (16,):
+        lone = dataclasses.replace(problem(torch.float32, width, training=True), queries=1)
+        for kernel, build in plan.PROGRAMS.items():
+            yield f"{kernel} {lone}", lone.dtype, build(lone, card, plan.choose_tile(kernel, lone, card))
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
     for kernel, build in plan.PROGRAMS.items() if full or card.is_hopper else ():
         yield f"{kernel} {extras}", torch.float16, build(extras, card, plan.choose_tile(kernel, extras, card))

@@ -9,7 +9,7 @@ import torch
 from aule_kernels.backends.base import Approximation, Backend, Backward, Forward, Kernel, Status
 from aule_kernels.backends.triton.card import Card, card_of, interpreting
 from aule_kernels.backends.triton.mode import EXACT, MIN_INT8_LENGTH, MIN_SPARSE_LENGTH, Dense, Mode, approximation
-from aule_kernels.backends.triton.portable.config import FEW_KEYS
+from aule_kernels.backends.triton.portable.config import FEW_KEYS, has_lone_query
 from aule_kernels.errors import summarise
 from aule_kernels.problem import HALF_DTYPES, Problem
 from aule_kernels.settings import Settings
@@ -57,7 +57,7 @@ class PortableKernel(Kernel):
         if applied := self.approximation(problem, settings).applied:
             length = (MIN_SPARSE_LENGTH if "sparse" in applied else MIN_INT8_LENGTH) + 37
             return length, length
-        return 203, 77 if problem.keys <= FEW_KEYS else self.probe_keys
+        return 1 if has_lone_query(problem) else 203, 77 if problem.keys <= FEW_KEYS else self.probe_keys
 
     def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
         from aule_kernels.backends.triton.portable import plan

@@ -6,6 +6,8 @@ import sys
 import threading
 from collections.abc import Sequence
 
+import torch
+
 from aule_kernels import child
 from aule_kernels.backends.base import Backend, Forward, Kernel, Status
 from aule_kernels.backends.vulkan import variants
@@ -82,6 +84,8 @@ class ScalarKernel(Kernel):
     may_crash = True
 
     def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
+        if problem.dtype == torch.float32:
+            return 75 if variants.is_compensated(problem) else 203, 461
         return 203, 77 if problem.keys <= variants.FEW_KEYS else 461
 
     def variant(self, problem: Problem, adapter: Adapter) -> variants.Variant | None:

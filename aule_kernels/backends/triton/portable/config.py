@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from aule_kernels.backends.triton.card import KIB, Card
+from aule_kernels.problem import Problem
 
 
 class Tile(NamedTuple):
@@ -41,6 +44,7 @@ class Config:
     # It does not under dropout, which rounds that row's output, or in fp32, where the order of the sum shows.
     refine_offsets: bool
     thirds: bool  # fp32 goes through the matrix units, as three bf16 parts
+    lone_query: bool
     # The interpreter cannot multiply bfloat16, or round to it.
     emulate_bfloat16: bool
 
@@ -110,6 +114,12 @@ HOPPER_STEADY = Tile(128, 64, 8, 2, registers=128)
 # Where two tiles of different swizzles take turns at one address, ptxas 12.8 builds a wgmma descriptor from
 # registers that it has not set, and the result is wrong. A tile under 64 rows gets the older instruction.
 WITHOUT_WGMMA = Tile(32, 32, 2, 2)
+
+
+def has_lone_query(problem: Problem) -> bool:
+    """Plain attention sums one query's scores as a tree, which in fp32 rounds less than a matrix product."""
+    sees_one_key = problem.causal and not problem.bottom_right
+    return problem.dtype == torch.float32 and problem.queries == 1 and not (problem.sequences or sees_one_key)
 
 
 def first_tile(kernel: str, card: Card, padded_dim: int, itemsize: int, keys: int, mask_rows: bool) -> Tile:

@@ -27,6 +27,7 @@ from aule_kernels.backends.triton.portable.config import (
     Shape,
     Tile,
     first_tile,
+    has_lone_query,
     shrinking,
 )
 from aule_kernels.backends.triton.program import Constant, Layout, PerCall, Program, layout, pointer
@@ -81,6 +82,7 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, layouts: list[
         wide_offsets=any(strides[2] * MAX_TILE_SIDE + strides[3] * widest >= 2**31 for strides in layouts),
         refine_offsets=problem.needs_grad and (problem.dropout_p > 0 or fp32),
         thirds=fp32 and card.splits_fp32,
+        lone_query=has_lone_query(problem),
         emulate_bfloat16=card.is_interpreter,
     )
 
@@ -182,6 +184,8 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
         tile = HOPPER_INT8 if mode.int8 else HOPPER_STEADY if _is_steady(problem) else tile
     if card.is_hopper and _swizzles_differ(problem, mode):
         tile = SMALLEST if problem.dtype == torch.float32 else WITHOUT_WGMMA
+    if has_lone_query(problem):
+        tile = Tile(16, min(tile.keys, 32 if kernel == "key_grad" else 128), 4, 1)
     if mode.listed:  # 64 divides a block of queries
         tile = tile._replace(rows=min(tile.rows, 64), warps=4)
     return tile if mode == EXACT else tile._replace(keys=min(tile.keys, KEY_BLOCK))

@@ -70,9 +70,18 @@ def _two_sums(left, right, C: tl.constexpr):
 
 
 @triton.jit
+def _lone_products(queries, keys):
+    """The rows past the first are 0. One row is so little work that even a slow fp64 unit keeps up."""
+    return tl.sum(keys.to(tl.float64) * tl.sum(queries, 0).to(tl.float64)[None, :], 1).to(tl.float32)
+
+
+@triton.jit
 def row_products(left, right, total, C: tl.constexpr, MIRRORED: tl.constexpr = False):
     """`left` times `right` transposed. With the two swapped and `MIRRORED`, it gives the same bits, transposed."""
-    if C.thirds:
+    if C.lone_query:
+        lone = _lone_products(right, left)[:, None] if MIRRORED else _lone_products(left, right)[None, :]
+        return _add(lone.broadcast_to(left.shape[0], right.shape[0]), total)
+    elif C.thirds:
         high, middle, low = _thirds(right, C)
         return _product_of_thirds(_thirds(left, C), (high.T, middle.T, low.T), total, MIRRORED, C)
     elif left.dtype == tl.float32 and left.shape[1] >= 64:  # the rounding of one long sum shows, so take four

@@ -13,6 +13,7 @@ layout(constant_id = 8) const uint VALUE_KEYS = 16;  // rows of values in shared
 layout(constant_id = 9) const uint OWN_COLUMNS = 2;  // vec4s of an output row per invocation
 layout(constant_id = 10) const uint SHARED_VECTORS = 2048;
 layout(constant_id = 11) const bool PREFETCH = true;
+layout(constant_id = 12) const bool COMPENSATED = false;
 
 const uint INVOCATIONS = 128, DOWN = 16, ACROSS = 8, ROWS = 4 * DOWN;
 const uint OWN_KEYS = KEYS / ACROSS;
@@ -93,6 +94,16 @@ void stage_values() {
     }
 }
 
+// Kahan's sum: `lost` carries what the last addition rounded away.
+void add_product(inout vec4 sum, inout vec4 lost, vec4 queries, float key) {
+    if (COMPENSATED) {
+        precise vec4 term = fma(queries, vec4(key), lost), next = sum + term, rest = term - (next - sum);
+        sum = next, lost = rest;
+    } else {
+        sum = fma(queries, vec4(key), sum);
+    }
+}
+
 void main() {
     // In each four invocations, pairs share a query and pairs share a key, which halves the shared-memory reads.
     uint me = gl_LocalInvocationIndex;
@@ -108,8 +119,8 @@ void main() {
 
     if (PREFETCH) fetch_chunk(place, 0, 0);
     for (uint first_key = 0; first_key < place.keys; first_key += KEYS) {
-        vec4 scores[OWN_KEYS];
-        [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) scores[k] = vec4(0.0);
+        vec4 scores[OWN_KEYS], lost[OWN_KEYS];
+        [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) scores[k] = lost[k] = vec4(0.0);
         [[dont_unroll]] for (uint word = 0; word < DEPTH_WORDS; word += CHUNK_WORDS) {
             if (!PREFETCH) fetch_chunk(place, first_key, word);
             barrier();
@@ -122,7 +133,7 @@ void main() {
                 query = transpose(query);
                 [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) {
                     vec4 key = tiles[KEY_AT + (x + k * ACROSS) * CHUNK_STRIDE + d];
-                    [[unroll]] for (uint i = 0; i < 4; i++) scores[k] = fma(query[i], vec4(key[i]), scores[k]);
+                    [[unroll]] for (uint i = 0; i < 4; i++) add_product(scores[k], lost[k], query[i], key[i]);
                 }
             }
         }
