@@ -281,16 +281,10 @@ def test_a_refusal_says_why(server):
     assert "head_dim 128 is above vulkan_max_head_dim (64)" in message
 
 
-def test_widgets_keep_their_names_and_order(server):
-    """Saved workflows hold widget values by position."""
-    settings = "backend fallback triton vulkan cpu triton_hopper vulkan_matrix vulkan_max_head_dim vulkan_device"
-    released = dict.fromkeys(["AuleAttentionPatch", "AuleVAEPatch", "AuleControlNetPatch"], settings)
-    released["AuleAttentionPatch"] += " precision sparsity approximate_start approximate_end"
-    released = {node: f"{names} check_finite" for node, names in released.items()}
-    released |= {"AuleAttentionCompare": "vulkan_max_head_dim vulkan_device", "AuleAttentionReport": ""}
-    for node, names in released.items():
-        info = server.request(f"/object_info/{node}")[node]
-        assert info["input_order"].get("optional", [])[: len(names.split())] == names.split()
+def test_every_node_has_tooltips_and_a_help_page(server):
+    nodes = {name: info for name, info in server.request("/object_info").items() if name.startswith("Aule")}
+    assert len(nodes) == 5
+    for node, info in nodes.items():
         assert all(
             spec[1]["tooltip"] for kind in ("required", "optional") for spec in info["input"].get(kind, {}).values()
         )

@@ -12,7 +12,7 @@ from support.comfyui import ROOT, serve
 
 pytestmark = pytest.mark.xdist_group("comfyui")
 
-WORKFLOWS = ROOT / "workflows"
+WORKFLOWS, RELEASED = ROOT / "workflows", ROOT / "tests/released/workflows"
 NAMES = sorted(path.stem for path in WORKFLOWS.glob("*.json"))
 FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 FOLDERS |= dict.fromkeys(["clip_name", "clip_name1", "clip_name2"], "text_encoders")
@@ -85,16 +85,27 @@ def test_api_workflows_pass_validation(server, name):
     server.wait(lambda: server.request("/interrupt", {}) or server.request(f"/history/{prompt_id}"))
 
 
+def graph_to_send(page):
+    assert page.evaluate("app.graph.nodes.filter(node => node.has_errors).map(node => node.type)") == []
+    sent = page.evaluate("async () => (await app.graphToPrompt()).output")
+    return {key: {"class_type": node["class_type"], "inputs": node["inputs"]} for key, node in sent.items()}
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_templates_open_whole(page, name):
     """What the frontend would send must be the API copy: every node, link and widget value."""
     open_template(page, name)
-    assert page.evaluate("app.graph.nodes.filter(node => node.has_errors).map(node => node.type)") == []
-    sent = page.evaluate("async () => (await app.graphToPrompt()).output")
-    assert {
-        key: {"class_type": node["class_type"], "inputs": node["inputs"]} for key, node in sent.items()
-    } == api_graph(name)
+    assert graph_to_send(page) == api_graph(name)
     screenshot(page, name)
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("*.json")), ids=lambda path: path.stem)
+def test_released_workflows_open_with_every_value_in_place(page, path):
+    page.evaluate("graph => app.loadGraphData(graph)", json.loads(path.read_text()))
+    sent = graph_to_send(page)
+    for key, node in json.loads((RELEASED / "api" / path.name).read_text()).items():
+        assert sent[key]["class_type"] == node["class_type"]
+        assert node["inputs"].items() <= sent[key]["inputs"].items()
 
 
 @pytest.mark.parametrize(("name", "text"), [("aule_vulkan_fallback", "vulkan 12"), ("aule_compare", "Time per step")])
