@@ -4,6 +4,7 @@ Importing this package patches nothing, prints nothing and touches no GPU.
 """
 
 from aule_kernels.api import (
+    Host,
     explain,
     flash_attention,
     get_available_backends,
@@ -11,15 +12,14 @@ from aule_kernels.api import (
     print_backend_info,
     scaled_dot_product_attention,
 )
-from aule_kernels.errors import AuleError
-from aule_kernels.host import Host
+from aule_kernels.core.errors import AuleError
+from aule_kernels.core.scope import configure, record
+from aule_kernels.core.settings import Settings
 from aule_kernels.integrations.diffusers import AuleProcessor, disable, enable
 from aule_kernels.integrations.flash_attn import alias_flash_attn
 from aule_kernels.integrations.torch import install, uninstall
 from aule_kernels.integrations.transformers import register_transformers
-from aule_kernels.scope import configure, record
-from aule_kernels.settings import Settings
-from aule_kernels.system import VERSION
+from aule_kernels.platform.system import VERSION
 
 __version__ = VERSION
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aule_kernels.arguments import make_options, make_tensors
+from aule_kernels.api.arguments import make_options, make_tensors
 from aule_kernels.backends.tiling import spans
-from aule_kernels.errors import InputError, UnsupportedError
-from aule_kernels.ops import attend
+from aule_kernels.core.errors import InputError, UnsupportedError
+from aule_kernels.dispatch.ops import attend
 
 __all__ = [
     "flash_attn_func",

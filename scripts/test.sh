@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 source scripts/environment.sh
 environment .venv dev
 scripts/vulkan_tools.sh
-"$bin/python" scripts/fetch_test_hosts.py
+"$bin/python" scripts/fetch_test_dependencies.py
 
 if ! command -v chromium >/dev/null && ! command -v chromium-browser >/dev/null; then
   if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then

@@ -31,8 +31,9 @@ for name in [name for name in os.environ if name.startswith("AULE_") and not nam
 import numpy as np
 from triton.runtime.interpreter import InterpreterBuilder
 
-from aule_kernels import cache, dispatch, errors, routing, settings
-from aule_kernels.trials import check, race
+from aule_kernels.core import errors, settings
+from aule_kernels.dispatch import routes, routing
+from aule_kernels.dispatch.trials import cache, check, race
 
 
 def sum_in_order(create_dot):
@@ -80,7 +81,7 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     monkeypatch.setenv("AULE_CACHE_DIR", str(tmp_path_factory.getbasetemp() / f"cache-{id(request.node)}"))
     yield
     cache._known.clear()
-    dispatch.forget_routes()
+    routes.forget_routes()
     routing._failures.clear()
     errors._said.clear()
     settings.environment.cache_clear()

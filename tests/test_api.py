@@ -10,8 +10,8 @@ from support.contract import normal
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import aule_kernels as aule
-from aule_kernels import ops, plain_op
-from aule_kernels.problem import Options
+from aule_kernels.core.problem import Options
+from aule_kernels.dispatch import ops, plain_op
 
 Q = torch.zeros(2, 4, 5, 8)
 

@@ -11,8 +11,8 @@ import aule_kernels as aule
 from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.approximate import grouping, sparse
 from aule_kernels.backends.triton.card import card_of
-from aule_kernels.problem import Options, Tensors, describe
-from aule_kernels.reference import plain_attention
+from aule_kernels.core.problem import Options, Tensors, describe
+from aule_kernels.core.reference import plain_attention
 
 both_kernels = pytest.mark.parametrize("target", [target_param(each) for each in (HOPPER, PORTABLE) if each in TARGETS])
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

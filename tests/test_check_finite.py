@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import aule_kernels as aule
 from aule_kernels.backends import cpu
-from aule_kernels.problem import Options
+from aule_kernels.core.problem import Options
 
 
 def overflowing_attention(query, key, value, mask):

@@ -16,8 +16,8 @@ from support.contract import (
     rounding_step,
 )
 
-from aule_kernels.problem import Options, Tensors
-from aule_kernels.reference import plain_attention
+from aule_kernels.core.problem import Options, Tensors
+from aule_kernels.core.reference import plain_attention
 
 pytestmark = every_target_and_dtype
 

@@ -19,7 +19,7 @@ from peft import LoraConfig
 from support.families import FAMILIES, flux_ip_state, run, unet_ip_state
 
 import aule_kernels as aule
-from aule_kernels import scope
+from aule_kernels.core import scope
 from aule_kernels.integrations.diffusers import twins
 
 TESTS = Path(__file__).parent

@@ -22,13 +22,15 @@ from support.contract import (
 from torch.utils.checkpoint import checkpoint
 
 import aule_kernels as aule
-from aule_kernels import cache, child, dispatch, errors, routing
 from aule_kernels.backends import triton, vulkan
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.cli import main
-from aule_kernels.problem import Options, Tensors, describe
-from aule_kernels.trials import check
-from aule_kernels.trials.probe import Probe
+from aule_kernels.core import errors
+from aule_kernels.core.problem import Options, Tensors, describe
+from aule_kernels.dispatch import routes, routing
+from aule_kernels.dispatch.trials import cache, check
+from aule_kernels.dispatch.trials.probe import Probe
+from aule_kernels.platform import child
 
 pytestmark = pytest.mark.trials
 
@@ -36,7 +38,7 @@ CHECKED = [target for target in (HOPPER, PORTABLE, MATRIX, SCALAR) if target in 
 
 
 def restart():
-    dispatch.forget_routes()
+    routes.forget_routes()
     for memory in (cache._known, routing._failures, errors._said):
         memory.clear()
 

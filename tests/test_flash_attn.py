@@ -12,8 +12,8 @@ from support.contract import normal
 
 import aule_kernels as aule
 from aule_kernels import flash_attn as fa
-from aule_kernels.problem import Options, Tensors
-from aule_kernels.reference import plain_attention
+from aule_kernels.core.problem import Options, Tensors
+from aule_kernels.core.reference import plain_attention
 
 OPTIONS = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
 STARTS = torch.tensor([0, 6, 12], dtype=torch.int32)

@@ -18,15 +18,17 @@ from support.contract import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aule_kernels as aule
-from aule_kernels import cache, dispatch, flash_attn
+from aule_kernels import flash_attn
 from aule_kernels.backends.torch import tiles
 from aule_kernels.backends.triton import memory
 from aule_kernels.bench import calls
 from aule_kernels.bench.workloads import parse
-from aule_kernels.problem import Options, Tensors
-from aule_kernels.reference import plain_attention
-from aule_kernels.scope import current_scope
-from aule_kernels.settings import NO_LAYER
+from aule_kernels.core.problem import Options, Tensors
+from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.scope import current_scope
+from aule_kernels.core.settings import NO_LAYER
+from aule_kernels.dispatch import routes
+from aule_kernels.dispatch.trials import cache
 
 pytestmark = pytest.mark.gpu
 
@@ -181,7 +183,7 @@ def test_a_first_call_passes_its_check_and_compiles_once(backend):
 
     tensors = PORTABLE.moved(inputs(torch.float16, 700, 900, 56, heads=3))[:3]
     with aule.configure(backend=backend, fallback=False):
-        dispatch.find_route(Tensors(*tensors), Options(), False, NO_LAYER, current_scope())
+        routes.find_route(Tensors(*tensors), Options(), False, NO_LAYER, current_scope())
         before = set(program._compiled)
         aule.flash_attention(*tensors, False)
     assert [entry.outcome for entry in cache.entries()] == ["passed"]

@@ -12,13 +12,14 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from torch.utils.checkpoint import checkpoint
 
 import aule_kernels as aule
-from aule_kernels import cache, dispatch, routing, system
 from aule_kernels.backends import cpu, triton, vulkan
 from aule_kernels.backends.torch import fused
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.bench import workloads
-from aule_kernels.problem import Options, Tensors, describe
-from aule_kernels.trials import check, race
+from aule_kernels.core.problem import Options, Tensors, describe
+from aule_kernels.dispatch import routes, routing
+from aule_kernels.dispatch.trials import cache, check, race
+from aule_kernels.platform import system
 
 pytestmark = pytest.mark.trials
 
@@ -46,7 +47,7 @@ def clock(monkeypatch):
 
 
 def restart():
-    dispatch.forget_routes()
+    routes.forget_routes()
     cache._known.clear()
 
 
@@ -170,7 +171,7 @@ def test_a_trace_is_right_for_new_inputs_and_times_nothing(trace, monkeypatch):
 def test_a_capture_times_and_checks_nothing(clock, monkeypatch):
     monkeypatch.setattr(check, "_try", lambda *_: None)
     capturing = [True]
-    monkeypatch.setattr(dispatch, "_capturing", lambda problem: capturing[0])
+    monkeypatch.setattr(routes, "_capturing", lambda problem: capturing[0])
     clock.costs["cpu"] = 9.0
     assert ran().calls == {"cpu": 1}
     unchecked = ran(*QKV.cuda() if torch.cuda.is_available() else QKV, backend="triton")
@@ -245,5 +246,5 @@ def test_races_over_random_calls(monkeypatch):
         options = Options(causal=draw.random() < 0.3, return_lse=draw.random() < 0.3)
         cache.clear()
         with aule.configure(fallback=False):
-            assert_matches_reference(dispatch.dispatch(tensors, options), tensors, options)
+            assert_matches_reference(routes.dispatch(tensors, options), tensors, options)
         assert [entry.key.kind for entry in cache.entries()].count("race") == 1

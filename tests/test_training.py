@@ -16,7 +16,7 @@ from support.contract import (
     with_dropout,
 )
 
-from aule_kernels.problem import Options
+from aule_kernels.core.problem import Options
 
 pytestmark = every_target_and_dtype
 

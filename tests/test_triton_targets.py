@@ -13,7 +13,7 @@ from support.contract import PORTABLE, check, check_gradients, inputs
 import aule_kernels as aule
 from aule_kernels.backends import triton as backend
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.problem import Options, describe
+from aule_kernels.core.problem import Options, describe
 
 ROOT = Path(__file__).parent.parent
 SHARED_KIB = {"sm80": 163, "sm86": 99, "sm89": 99, "sm90": 227, "sm120": 99, "gfx942": 64, "gfx1100": 64, "gfx1201": 64}

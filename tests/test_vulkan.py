@@ -19,7 +19,7 @@ from aule_kernels.backends.vulkan import adapter as adapters
 from aule_kernels.backends.vulkan import api, assembler, memory, runtime, slot, variants
 from aule_kernels.bench import calls
 from aule_kernels.bench.workloads import parse
-from aule_kernels.problem import Options
+from aule_kernels.core.problem import Options
 
 ROOT = Path(__file__).parent.parent
 both_shaders = pytest.mark.parametrize("target", [MATRIX, SCALAR], ids=str)
@@ -121,9 +121,9 @@ def test_the_scalar_shader_at_other_subgroup_sizes(bits):
 
 
 @both_shaders
-def test_staging_through_the_host(target, monkeypatch, submits):
+def test_staging_through_system_memory(target, monkeypatch, submits):
     monkeypatch.setattr(memory, "is_unified", lambda device: False)
-    monkeypatch.setattr(runtime, "HOST_PIECE_BYTES", 100_000)
+    monkeypatch.setattr(runtime, "STAGED_PIECE_BYTES", 100_000)
     runtime.runtime_of(vulkan.chosen_adapter(aule.Settings())).device.can_export = False
     check(target, inputs(torch.float16, 150, 150, batch=2, heads=3))
     assert len(submits) > runtime.SLOTS
@@ -132,7 +132,7 @@ def test_staging_through_the_host(target, monkeypatch, submits):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("external", [True, False])
-def test_external_memory_makes_no_host_copy(external):
+def test_external_memory_makes_no_copy_to_system_memory(external):
     runtime.runtime_of(vulkan.chosen_adapter(aule.Settings())).device.can_export = external
     tensors = MATRIX.moved(inputs(torch.float16, 500, 500, heads=4))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -2,14 +2,14 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aule_kernels.problem import Problem, Tensors, dtype_name
-from aule_kernels.settings import Settings
+from aule_kernels.core.problem import Problem, Tensors, dtype_name
+from aule_kernels.core.settings import Settings
 
 
 class Upstream(NamedTuple):
@@ -25,6 +25,7 @@ Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it is wanted
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of query, key, value and mask
 Forward = Callable[[Tensors], Result]
 Backward = Callable[[Tensors, Upstream], Gradients]
+IsUsable = Callable[[str], bool]  # whether the back end of this name is on, and can run on the call's device
 
 
 class Approximation(NamedTuple):
@@ -116,7 +117,15 @@ class Backend(abc.ABC):
         """Reasons that hold for all of its kernels."""
         return []
 
-    def passed_over(self, problem: Problem, settings: Settings) -> str | None:
+    def runs_on(self, problem: Problem, settings: Settings) -> Hashable:
+        """The device that does the work. A failure on one device says nothing about another."""
+        return problem.device
+
+    def copies(self, problem: Problem) -> bool:
+        """Whether it must copy the tensors out of a GPU's memory, where another back end would read them in place."""
+        return False
+
+    def passed_over(self, problem: Problem, settings: Settings, is_usable: IsUsable) -> str | None:
         """Why `auto` does not consider this back end. It may still be named."""
         return None
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from aule_kernels.errors import InputError
-from aule_kernels.problem import UNBOUNDED, Problem, Tensors
+from aule_kernels.core.errors import InputError
+from aule_kernels.core.problem import UNBOUNDED, Problem, Tensors
 
 
 def blocks(span: range, size: int) -> Iterator[range]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.torch import stock_sdpa
-from aule_kernels.errors import UnsupportedError
-from aule_kernels.problem import Tensors
+from aule_kernels.core.errors import UnsupportedError
+from aule_kernels.core.problem import Tensors
 
 MODEL = "facebook/dinov2-small"
 PIXELS = 1344  # 96 x 96 patches of 14

@@ -13,9 +13,9 @@ import aule_kernels as aule
 from aule_kernels.backends.torch import stock_sdpa
 from aule_kernels.bench import timing
 from aule_kernels.bench.workloads import Workload
-from aule_kernels.errors import UnsupportedError
-from aule_kernels.problem import Options, Tensors
-from aule_kernels.reference import plain_attention
+from aule_kernels.core.errors import UnsupportedError
+from aule_kernels.core.problem import Options, Tensors
+from aule_kernels.core.reference import plain_attention
 
 CHECKED_ROWS = 64
 PEERS: dict[str, Callable[[], Any]] = {
@@ -33,7 +33,7 @@ class Measurement:
     ratio: float
     tflops: float
     error: float
-    # With the host's time: what an eager model pays. None where that is what `seconds` already is.
+    # With the CPU's time to launch: what an eager model pays. None where that is what `seconds` already is.
     eager_seconds: float | None
     torch_eager_seconds: float | None
 

@@ -1,4 +1,4 @@
-"""`auto` against each back end alone, with the host's time."""
+"""`auto` against each back end alone, launch overhead included."""
 
 import dataclasses
 import functools
@@ -7,13 +7,13 @@ import time
 import torch
 
 import aule_kernels as aule
-from aule_kernels import routing
+from aule_kernels.api.sdpa import sdpa
 from aule_kernels.backends import vulkan
 from aule_kernels.bench import calls, timing
 from aule_kernels.bench.workloads import Workload
-from aule_kernels.problem import Options, Problem, describe
-from aule_kernels.sdpa import sdpa
-from aule_kernels.settings import make_layer
+from aule_kernels.core.problem import Options, Problem, describe
+from aule_kernels.core.settings import make_layer
+from aule_kernels.dispatch import routing
 
 
 @dataclasses.dataclass(frozen=True)

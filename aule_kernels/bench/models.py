@@ -11,7 +11,7 @@ import torch
 
 import aule_kernels as aule
 from aule_kernels.bench import timing
-from aule_kernels.errors import UnsupportedError
+from aule_kernels.core.errors import UnsupportedError
 
 Built = tuple[torch.nn.Module, dict[str, Any]]
 

@@ -13,7 +13,7 @@ from aule_kernels.backends.vulkan.pieces import Piece, Submit, plan_pieces
 from aule_kernels.backends.vulkan.variants import Variant
 from aule_kernels.bench.calls import checked_error
 from aule_kernels.bench.workloads import Workload
-from aule_kernels.problem import Options, Problem, Tensors, describe
+from aule_kernels.core.problem import Options, Problem, Tensors, describe
 
 TURN_SECONDS = 0.1
 MAX_REPEATS = 100

@@ -11,7 +11,7 @@ Runner = Callable[[], object]
 
 ROUNDS = 21
 TURN_SECONDS = 0.025
-# Below this, the host cannot launch as fast as the GPU finishes.
+# Below this, the CPU cannot launch as fast as the GPU finishes.
 SHORT_SECONDS = 0.002
 
 
@@ -29,7 +29,7 @@ def _seconds(run: Runner, calls: int, device: torch.device) -> float:
 
 
 def race(runners: Mapping[str, Runner], device: torch.device, rounds: int = ROUNDS) -> dict[str, float]:
-    """Median seconds per call, host included. In short shuffled turns, because a GPU slows as it heats."""
+    """Median seconds per call, launches included. In short shuffled turns, because a GPU slows as it heats."""
     for run in runners.values():
         run()
     calls = {name: max(1, round(TURN_SECONDS / _seconds(run, 1, device))) for name, run in runners.items()}

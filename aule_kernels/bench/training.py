@@ -13,7 +13,7 @@ from aule_kernels.backends.torch import stock_sdpa
 from aule_kernels.bench import timing
 from aule_kernels.bench.calls import PEERS
 from aule_kernels.bench.workloads import Workload, standard
-from aule_kernels.errors import UnsupportedError
+from aule_kernels.core.errors import UnsupportedError
 
 WINDOW = 512
 

@@ -6,8 +6,8 @@ from importlib import resources
 
 import torch
 
-from aule_kernels.errors import InputError
-from aule_kernels.problem import Tensors
+from aule_kernels.core.errors import InputError
+from aule_kernels.core.problem import Tensors
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,8 +18,8 @@ from rich.table import Table
 import aule_kernels as aule
 from aule_kernels.bench import calls, choice, models, quality, resident, training, workloads
 from aule_kernels.cli.devices import pick_device
-from aule_kernels.errors import InputError, UnsupportedError
-from aule_kernels.system import device_name
+from aule_kernels.core.errors import InputError, UnsupportedError
+from aule_kernels.platform.system import device_name
 
 Jobs = dict[str, Callable[[], Any]]
 
@@ -34,7 +34,7 @@ _CALL_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Aule ms": lambda row: _milliseconds(row.seconds),
     "torch ms": lambda row: _milliseconds(row.torch_seconds),
     "Ratio": lambda row: f"{row.ratio:.2f}x",
-    "With host": lambda row: f"{row.torch_eager_seconds / row.eager_seconds:.2f}x" if row.eager_seconds else "",
+    "Eager": lambda row: f"{row.torch_eager_seconds / row.eager_seconds:.2f}x" if row.eager_seconds else "",
     "TFLOP/s": lambda row: f"{row.tflops:.3g}",
     "Error": lambda row: f"{row.error:.0e}",
 }

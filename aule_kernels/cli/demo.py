@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 import aule_kernels as aule
 from aule_kernels.cli.devices import pick_device
-from aule_kernels.errors import InputError, UnsupportedError, summarise
-from aule_kernels.system import device_name
+from aule_kernels.core.errors import InputError, UnsupportedError, summarise
+from aule_kernels.platform.system import device_name
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 DEFAULT_PROMPT = "a lighthouse on a cliff at sunset, oil painting"

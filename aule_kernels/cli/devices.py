@@ -2,7 +2,7 @@
 
 import torch
 
-from aule_kernels.errors import InputError
+from aule_kernels.core.errors import InputError
 
 
 def pick_device(name: str | None = None) -> torch.device:

@@ -7,9 +7,10 @@ import json
 import platform
 
 import aule_kernels as aule
-from aule_kernels import cache, system
-from aule_kernels.errors import UnsupportedError
-from aule_kernels.trials.check import FAILED
+from aule_kernels.core.errors import UnsupportedError
+from aule_kernels.dispatch.trials import cache
+from aule_kernels.dispatch.trials.check import FAILED
+from aule_kernels.platform import system
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

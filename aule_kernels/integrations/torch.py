@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from aule_kernels.sdpa import sdpa
-from aule_kernels.settings import Layer, make_layer
+from aule_kernels.api.sdpa import sdpa
+from aule_kernels.core.settings import Layer, make_layer
 
 
 class _Installation:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aule_kernels import dropout as dropout_hash
-from aule_kernels.errors import UnsupportedError
-from aule_kernels.ops import attend
-from aule_kernels.problem import Options, Tensors
-from aule_kernels.sdpa import autocast
-from aule_kernels.settings import Layer, make_layer
+from aule_kernels.api.sdpa import autocast
+from aule_kernels.core import dropout as dropout_hash
+from aule_kernels.core.errors import UnsupportedError
+from aule_kernels.core.problem import Options, Tensors
+from aule_kernels.core.settings import Layer, make_layer
+from aule_kernels.dispatch.ops import attend
 
 # Keywords that change the result and that we do not implement. Any other is bookkeeping, or is in the mask.
 _REFUSED = {

@@ -16,7 +16,7 @@ from aule_kernels.backends.triton.approximate import grouping, int8, sparse
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import Mode
 from aule_kernels.backends.triton.portable import plan
-from aule_kernels.problem import Options, Tensors, describe
+from aule_kernels.core.problem import Options, Tensors, describe
 
 MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma|v_mfma|v_wmma")
 # Cards share their fp32 tiles, which on wide heads compile slowly. If they fit these, they fit.

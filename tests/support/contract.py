@@ -9,13 +9,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aule_kernels as aule
-from aule_kernels import dispatch, dropout, routing
 from aule_kernels.backends import cpu, triton, vulkan
 from aule_kernels.backends import torch as torch_backend
 from aule_kernels.backends.base import Kernel
 from aule_kernels.backends.cpu import unshifted
-from aule_kernels.problem import Options, Tensors, describe, dtype_name, needs_grad
-from aule_kernels.reference import plain_attention
+from aule_kernels.core import dropout
+from aule_kernels.core.problem import Options, Tensors, describe, dtype_name, needs_grad
+from aule_kernels.core.reference import plain_attention
+from aule_kernels.dispatch import routes, routing
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -50,7 +51,7 @@ class Target:
 
     @contextlib.contextmanager
     def pinned(self, **settings):
-        dispatch.forget_routes()
+        routes.forget_routes()
         settings = {"backend": self.backend, "fallback": False, "vulkan_max_head_dim": 256} | settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(routing.BACKENDS[self.backend], "kernels", lambda *_: (self.kernel,)))
@@ -60,7 +61,7 @@ class Target:
                 recipe = unshifted.Recipe(panels=True, base_two=True)
                 stack.enter_context(mock.patch.object(unshifted, "_recipe", lambda: recipe))
             yield stack.enter_context(aule.configure(**settings))
-        dispatch.forget_routes()
+        routes.forget_routes()
 
     def moved(self, tensors):
         return Tensors(*(t if t is None or t.device.type == self.device else t.to(self.device) for t in tensors))
@@ -74,16 +75,16 @@ class Target:
             refusals = refusals or self.kernel.refusals(problem, settings)
             if refusals:
                 with pytest.raises(aule.AuleError) as refusal:
-                    dispatch.dispatch(tensors, options)
+                    routes.dispatch(tensors, options)
                 assert all(reason in str(refusal.value) for reason in refusals)
             else:
                 with aule.record() as report:
-                    result = dispatch.dispatch(tensors, options)
+                    result = routes.dispatch(tensors, options)
                 assert report.kernels == ({} if problem.empty else {f"{self.backend}/{self.kernel.name}": 1})
                 return result
         assert may_refuse, f"{self} must take {problem}, but: {refusals}"
         with aule.configure(backend=self.backend), aule.record() as report:
-            result = dispatch.dispatch(tensors, options)
+            result = routes.dispatch(tensors, options)
         assert sum(report.calls.values()) == (not problem.empty)
         return result
 

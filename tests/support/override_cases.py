@@ -15,8 +15,8 @@ import torch
 from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad
 
 import aule_kernels as aule
-from aule_kernels import cache, dispatch
-from aule_kernels.trials import race
+from aule_kernels.dispatch import routes
+from aule_kernels.dispatch.trials import cache, race
 from comfyui_aule import patch
 from comfyui_aule.override import KEY, Override
 
@@ -52,7 +52,7 @@ for layout, split_out, mask, keywords, ours in itertools.product(
 
     # A race hands ComfyUI's function a slice, which it must take.
     cache.clear()
-    dispatch.forget_routes()
+    routes.forget_routes()
     if ours:
         torch.testing.assert_close(attention_pytorch(*tensors, HEADS, mask, **named), want)
         assert "host " in cache.entries()[0].detail

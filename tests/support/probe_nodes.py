@@ -103,7 +103,7 @@ class Instrument:
         return {"required": {}}
 
     def run(self):
-        route = sys.modules["aule_kernels.dispatch"].Route
+        route = sys.modules["aule_kernels.dispatch.routes"].Route
         forward = route.forward
 
         def counted(self, tensors):
@@ -122,7 +122,7 @@ class Instrument:
 
 
 def _described(tensor):
-    problem = sys.modules["aule_kernels.problem"]
+    problem = sys.modules["aule_kernels.core.problem"]
     tensors = problem.Tensors(tensor, tensor, tensor)
     return problem.describe(tensors, problem.Options(), False), tensors
 

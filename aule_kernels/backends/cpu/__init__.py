@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from aule_kernels.backends.base import Backend, Backward, Forward, Kernel, Status
+from aule_kernels.backends.base import Backend, Backward, Forward, IsUsable, Kernel, Status
 from aule_kernels.backends.cpu import threads
 from aule_kernels.backends.cpu.backward import backward
 from aule_kernels.backends.cpu.forward import forward
-from aule_kernels.problem import Problem
-from aule_kernels.settings import Settings
+from aule_kernels.core.problem import Problem
+from aule_kernels.core.settings import Settings
 
 
 class NumpyKernel(Kernel):
@@ -41,5 +41,5 @@ class CpuBackend(Backend):
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         return [] if problem.device.type == "cpu" else [f"the tensors are on {problem.device.type}, not on the CPU"]
 
-    def passed_over(self, problem: Problem, settings: Settings) -> str | None:
+    def passed_over(self, problem: Problem, settings: Settings, is_usable: IsUsable) -> str | None:
         return next(iter(self.refusals(problem, settings)), None)

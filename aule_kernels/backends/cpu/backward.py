@@ -7,7 +7,7 @@ from aule_kernels.backends.base import Gradients, Upstream
 from aule_kernels.backends.cpu import threads
 from aule_kernels.backends.cpu.head import Head, exp_in_place, finite_peak, floats
 from aule_kernels.backends.tiling import Segment, blocks, cut, segments
-from aule_kernels.problem import Problem, Tensors
+from aule_kernels.core.problem import Problem, Tensors
 
 # A tile holds whole rows of scores, so the softmax is recomputed exactly, without the rounded LSE.
 TILE_SCORES = 2**19

@@ -8,7 +8,7 @@ from aule_kernels.backends.cpu import threads
 from aule_kernels.backends.cpu.head import Floats, Head, Sums, exp_in_place, finite_peak, floats
 from aule_kernels.backends.cpu.unshifted import unshifted
 from aule_kernels.backends.tiling import blocks, cut, segments
-from aule_kernels.problem import Problem, Tensors
+from aule_kernels.core.problem import Problem, Tensors
 
 TILE_ROWS = 512
 TILE_KEYS = 512

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aule_kernels import dropout
 from aule_kernels.backends.tiling import Segment, cut
-from aule_kernels.problem import UNBOUNDED, Problem, Tensors
+from aule_kernels.core import dropout
+from aule_kernels.core.problem import UNBOUNDED, Problem, Tensors
 
 Floats = NDArray[np.float32]
 Sums = tuple[Floats, Floats, Floats | float]  # weighted values, total weight, and the reference of both

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from aule_kernels.scope import check_cancel
+from aule_kernels.core.scope import check_cancel
 
 Task = TypeVar("Task")
 

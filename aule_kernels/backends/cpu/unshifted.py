@@ -15,7 +15,7 @@ import torch
 
 from aule_kernels.backends.cpu import threads
 from aule_kernels.backends.cpu.head import Floats, Head, Sums
-from aule_kernels.problem import Problem
+from aule_kernels.core.problem import Problem
 
 TILE_ROWS = 256
 TILE_KEYS = 512

@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend
 
 from aule_kernels.backends.base import Forward, Kernel, Result, compact
 from aule_kernels.backends.torch.switches import without_cudnn
-from aule_kernels.problem import DTYPES, HALF_DTYPES, Problem, Tensors
-from aule_kernels.settings import Settings
+from aule_kernels.core.problem import DTYPES, HALF_DTYPES, Problem, Tensors
+from aule_kernels.core.settings import Settings
 
 # The function behind torch.nn.functional's name, which `install` and other libraries replace.
 stock_sdpa = torch._C._nn.scaled_dot_product_attention

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aule_kernels import dropout
 from aule_kernels.backends.base import Backward, Forward, Gradients, Kernel, Result, Upstream, new_lse, new_output
 from aule_kernels.backends.tiling import Segment, blocks, cut, segments
-from aule_kernels.problem import DTYPES, UNBOUNDED, Problem, Tensors
-from aule_kernels.scope import check_cancel
-from aule_kernels.settings import Settings
+from aule_kernels.core import dropout
+from aule_kernels.core.problem import DTYPES, UNBOUNDED, Problem, Tensors
+from aule_kernels.core.scope import check_cancel
+from aule_kernels.core.settings import Settings
 
 TILE_SCORES = {"cpu": 2**21}
 GPU_TILE_SCORES = 2**25

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from aule_kernels.backends.base import Approximation, Backend, Backward, Forward, Kernel, Status
+from aule_kernels.backends.base import Approximation, Backend, Backward, Forward, IsUsable, Kernel, Status
 from aule_kernels.backends.triton.card import Card, card_of, interpreting
 from aule_kernels.backends.triton.mode import EXACT, MIN_INT8_LENGTH, MIN_SPARSE_LENGTH, Dense, Mode, approximation
 from aule_kernels.backends.triton.portable.config import FEW_KEYS, has_lone_query
-from aule_kernels.errors import summarise
-from aule_kernels.problem import HALF_DTYPES, Problem
-from aule_kernels.settings import Settings
+from aule_kernels.core.errors import summarise
+from aule_kernels.core.problem import HALF_DTYPES, Problem
+from aule_kernels.core.settings import Settings
 
 OLDEST_TRITON = (3, 6)
 # With fewer keys the Hopper kernel's pipeline never fills, and its launch costs more.
@@ -147,7 +147,7 @@ class TritonBackend(Backend):
         reason = _triton_problem() or card_of(problem.device).unfit
         return [reason] if reason else []
 
-    def passed_over(self, problem: Problem, settings: Settings) -> str | None:
+    def passed_over(self, problem: Problem, settings: Settings, is_usable: IsUsable) -> str | None:
         if problem.device.type != "cuda":
             return f"the tensors are on {problem.device.type}"
         if problem.extras or problem.needs_lse or problem.deterministic:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from aule_kernels.backends.base import Upstream, new_lse, new_output
-from aule_kernels.problem import Problem, Strides, strides_like
+from aule_kernels.core.problem import Problem, Strides, strides_like
 
 
 class Geometry(NamedTuple):

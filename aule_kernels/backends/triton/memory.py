@@ -1,4 +1,4 @@
-"""Allocating a launch's tensors in little of the host's time. A training step needs eight."""
+"""Allocating a launch's tensors with little CPU time. A training step needs eight."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from aule_kernels.problem import Problem
+from aule_kernels.core.problem import Problem
 
 Allocate = Callable[[], Tensor]
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from aule_kernels.backends.base import Approximation, Result
-from aule_kernels.problem import HALF_DTYPES, Problem
-from aule_kernels.settings import Settings
+from aule_kernels.core.problem import HALF_DTYPES, Problem
+from aule_kernels.core.settings import Settings
 
 KEY_BLOCK = 64  # keys that share an int8 scale, and that are kept or pooled together
 QUERY_BLOCK = 192  # queries that share a list of key blocks

@@ -4,17 +4,17 @@ import functools
 import logging
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
-from aule_kernels import child
-from aule_kernels.backends.base import Backend, Forward, Kernel, Status
+from aule_kernels.backends.base import Backend, Forward, IsUsable, Kernel, Status
 from aule_kernels.backends.vulkan import variants
 from aule_kernels.backends.vulkan.adapter import Adapter, pick
-from aule_kernels.errors import say_once, summarise
-from aule_kernels.problem import HALF_DTYPES, Problem, dtype_name
-from aule_kernels.settings import Settings
+from aule_kernels.core.errors import say_once, summarise
+from aule_kernels.core.problem import HALF_DTYPES, Problem, dtype_name
+from aule_kernels.core.settings import Settings
+from aule_kernels.platform import child
 
 _REMEDIES = {
     "win32": "Install or update your GPU's driver, which includes Vulkan",
@@ -148,7 +148,15 @@ class VulkanBackend(Backend):
             return [f"head_dim {width} is above vulkan_max_head_dim ({settings.vulkan_max_head_dim})"]
         return []
 
-    def passed_over(self, problem: Problem, settings: Settings) -> str | None:
+    def runs_on(self, problem: Problem, settings: Settings) -> Hashable:
+        return problem.device, settings.vulkan_device
+
+    def copies(self, problem: Problem) -> bool:
+        return problem.device.type != "cpu"
+
+    def passed_over(self, problem: Problem, settings: Settings, is_usable: IsUsable) -> str | None:
+        if problem.device.type == "cuda" and is_usable("triton"):
+            return "Triton runs on this GPU without copies"
         if problem.batch * problem.heads * problem.queries * problem.keys < MIN_AUTO_SCORES:
             return "the call is too small to repay the copies"
         if isinstance(adapter := chosen_adapter(settings), str):

@@ -8,7 +8,7 @@ from typing import Any
 import cffi
 import vulkan
 
-from aule_kernels.errors import DeviceError
+from aule_kernels.core.errors import DeviceError
 
 vk, ffi, lib = vulkan, vulkan.ffi, vulkan.lib
 

@@ -29,7 +29,7 @@ class Memory:
 
     - the same memory, on an integrated GPU;
     - the same memory, imported into CUDA or ROCm, if `shared_with` names a device;
-    - device memory and a `staging` buffer on the host, with a copy each way.
+    - device memory and a `staging` buffer in system memory, with a copy each way.
     """
 
     def __init__(self, device: Device, size: int, shared_with: torch.device | None) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from aule_kernels.backends.tiling import blocks, cut
 from aule_kernels.backends.vulkan.adapter import Adapter
 from aule_kernels.backends.vulkan.variants import CALL_FORMAT, Variant, padded
-from aule_kernels.problem import Problem
+from aule_kernels.core.problem import Problem
 
 ALIGNMENT = 256  # the most that any device asks of a binding's offset
 # One workgroup runs on one of a GPU's many processors, so it may take only this share of a submit's work.

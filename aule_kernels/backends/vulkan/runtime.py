@@ -1,4 +1,4 @@
-"""Running a call: while the GPU works on one piece, the host copies the last one out and the next one in."""
+"""Running a call: while the GPU works on one piece, the CPU copies the last one out and the next one in."""
 
 import atexit
 import contextlib
@@ -17,15 +17,15 @@ from aule_kernels.backends.vulkan.device import Device
 from aule_kernels.backends.vulkan.pieces import Piece, plan_pieces
 from aule_kernels.backends.vulkan.slot import Slot
 from aule_kernels.backends.vulkan.variants import Variant
-from aule_kernels.errors import say_once, summarise
-from aule_kernels.problem import Problem, Tensors
-from aule_kernels.scope import check_cancel
+from aule_kernels.core.errors import say_once, summarise
+from aule_kernels.core.problem import Problem, Tensors
+from aule_kernels.core.scope import check_cancel
 
 SLOTS = 2
 # The pool never holds more than SLOTS buffers of this size.
 MAX_PIECE_BYTES = 256 * 2**20
-# Through the host, smaller pieces let the copies overlap the shader.
-HOST_PIECE_BYTES = 24 * 2**20
+# Through system memory, smaller pieces let the copies overlap the shader.
+STAGED_PIECE_BYTES = 24 * 2**20
 
 
 class Runtime:
@@ -37,7 +37,7 @@ class Runtime:
         self._last_read: torch.cuda.Event | None = None
 
     def shared_with(self, where: torch.device) -> torch.device | None:
-        """`where`, if this device's memory can be imported there. Otherwise tensors go through the host."""
+        """`where`, if this device's memory can be imported there. Otherwise tensors go through system memory."""
         if where not in self._sharing:
             self._sharing[where] = None
             if where.type == "cuda" and self.device.can_export and external.same_gpu(self.device.adapter, where):
@@ -61,7 +61,7 @@ class Runtime:
                     results.collect(*in_flight.popleft())
                 slot.reserve(piece.total_bytes, shared_with)
                 write_inputs(slot, piece, problem, tensors)
-                if shared_with is not None:  # HIP has no external semaphores, so the host does the waiting
+                if shared_with is not None:  # HIP has no external semaphores, so the CPU does the waiting
                     torch.cuda.current_stream(shared_with).synchronize()
                 slot.bind(piece)
                 for submit in piece.submits:
@@ -167,7 +167,7 @@ def close_all() -> None:
 def prepare(problem: Problem, adapter: Adapter, variant: Variant) -> Forward:
     runtime = runtime_of(adapter)
     with runtime.device.lock:
-        wanted_bytes = HOST_PIECE_BYTES if runtime.shared_with(problem.device) is None else MAX_PIECE_BYTES
+        wanted_bytes = STAGED_PIECE_BYTES if runtime.shared_with(problem.device) is None else MAX_PIECE_BYTES
     pieces = plan_pieces(problem, variant, adapter, wanted_bytes, MAX_PIECE_BYTES)
 
     def forward(tensors: Tensors) -> Result:

@@ -22,7 +22,7 @@ _BEGIN = struct("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_ONE
 # The stage and the accesses on one side of a barrier.
 _TRANSFER = (vk.VK_PIPELINE_STAGE_TRANSFER_BIT, vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT)
 _SHADER = (vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT)
-_HOST = (vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
+_CPU_READ = (vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
 
 
 class Slot:
@@ -135,11 +135,11 @@ class Slot:
                 "VkBufferCopy *", (piece.input_bytes, piece.input_bytes, piece.total_bytes - piece.input_bytes)
             )
             lib.vkCmdCopyBuffer(commands, memory.buffer, memory.staging, 1, span)
-            self._barrier(commands, memory.staging, _TRANSFER, _HOST)
+            self._barrier(commands, memory.staging, _TRANSFER, _CPU_READ)
         elif memory.shared_with is not None:
             self._barrier(commands, memory.buffer, _SHADER, _SHADER, (self.device.family, _EXTERNAL_QUEUE))
         else:
-            self._barrier(commands, memory.buffer, _SHADER, _HOST)
+            self._barrier(commands, memory.buffer, _SHADER, _CPU_READ)
 
     def wait(self, leave: int = 0) -> None:
         while len(self._queued) > leave:

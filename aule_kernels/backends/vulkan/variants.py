@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from aule_kernels.backends.vulkan.adapter import NVIDIA, Adapter
-from aule_kernels.problem import Problem, dtype_name
+from aule_kernels.core.problem import Problem, dtype_name
 
 BINDINGS = 6
 CALL_FORMAT = "<6Iif3I"  # the push constants in common.glsl

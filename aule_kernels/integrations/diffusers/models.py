@@ -8,11 +8,11 @@ from typing import Any, NoReturn, TypeVar
 
 from torch import nn
 
-from aule_kernels.errors import InputError, UnsupportedError, say_once
+from aule_kernels.core.errors import InputError, UnsupportedError, say_once
+from aule_kernels.core.settings import Layer, make_layer
 from aule_kernels.integrations.diffusers.routes import ATTENTION_NAMES, names_used, run_watched
 from aule_kernels.integrations.diffusers.steps import forget_steps, watch_calling_model, watch_steps
 from aule_kernels.integrations.diffusers.twins import original_of, twin_of
-from aule_kernels.settings import Layer, make_layer
 
 Target = TypeVar("Target")
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aule_kernels.errors import UnsupportedError
-from aule_kernels.ops import attend
-from aule_kernels.problem import Options, Tensors, needs_grad
-from aule_kernels.sdpa import autocast
-from aule_kernels.settings import Layer
+from aule_kernels.api.sdpa import autocast
+from aule_kernels.core.errors import UnsupportedError
+from aule_kernels.core.problem import Options, Tensors, needs_grad
+from aule_kernels.core.settings import Layer
+from aule_kernels.dispatch.ops import attend
 
 
 def _template() -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from aule_kernels.scope import current_scope, set_exact
-from aule_kernels.settings import NO_LAYER, Layer, resolve
+from aule_kernels.core.scope import current_scope, set_exact
+from aule_kernels.core.settings import NO_LAYER, Layer, resolve
 
 _STATE = "_aule_steps"
 TRAINING_STEPS = 1000

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from aule_kernels.errors import InputError
+from aule_kernels.core.errors import InputError
+from aule_kernels.core.settings import Layer
 from aule_kernels.integrations.diffusers.routes import rebound, run_watched
-from aule_kernels.settings import Layer
 
 _ORIGINAL = "_aule_original"
 

@@ -15,7 +15,7 @@ from aule_kernels.backends.triton.approximate import kernels, tree
 from aule_kernels.backends.triton.approximate.operands import operands_of
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.program import Constant, Program, layout, pointer
-from aule_kernels.problem import Problem
+from aule_kernels.core.problem import Problem
 
 SAMPLES = 2048
 LABELLED_ROWS = 512  # by one thread block, which reads the leaves once

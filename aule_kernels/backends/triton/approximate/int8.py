@@ -12,7 +12,7 @@ from aule_kernels.backends.triton.approximate.operands import Operand, dense_str
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import KEY_BLOCK, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Program, layout, pointer
-from aule_kernels.problem import Problem, Strides, Tensors, strides_like
+from aule_kernels.core.problem import Problem, Strides, Tensors, strides_like
 
 Prepare = Callable[[Problem, Card, Mode], Dense]
 

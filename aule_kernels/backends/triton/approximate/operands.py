@@ -8,7 +8,7 @@ import triton
 
 from aule_kernels.backends.triton.mode import KEY_BLOCK
 from aule_kernels.backends.triton.program import Constant, PerCall, Program, layout, pointer
-from aule_kernels.problem import Problem, Strides
+from aule_kernels.core.problem import Problem, Strides
 
 ROWS = KEY_BLOCK
 

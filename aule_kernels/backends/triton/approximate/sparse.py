@@ -20,7 +20,7 @@ from aule_kernels.backends.triton.approximate.operands import Operand, dense_str
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import KEY_BLOCK, QUERY_BLOCK, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Constant, Program, layout, pointer
-from aule_kernels.problem import Mask, Problem, Tensors
+from aule_kernels.core.problem import Mask, Problem, Tensors
 
 # Importance is judged between small pools, so that a few unusual tokens, such as text among pixels, get a vote.
 QUERY_POOL, KEY_POOL = 32, 16

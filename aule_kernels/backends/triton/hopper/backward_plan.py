@@ -14,7 +14,7 @@ from aule_kernels.backends.triton.hopper.config import BACKWARD_KEYS, ROWS, Back
 from aule_kernels.backends.triton.hopper.operands import operand
 from aule_kernels.backends.triton.memory import allocator, scratch_allocator
 from aule_kernels.backends.triton.program import Constant, Program, layout, pointer
-from aule_kernels.problem import Problem, Tensors
+from aule_kernels.core.problem import Problem, Tensors
 
 # By padded head_dim. A tile of queries is two pieces of 64 x 64 either way.
 CONFIGS = {64: BackwardConfig(64, rows=128, stages=2), 128: BackwardConfig(128, rows=64, stages=3)}

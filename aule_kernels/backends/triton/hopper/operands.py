@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from aule_kernels.backends.triton.program import PerCall, descriptor
-from aule_kernels.problem import Strides
+from aule_kernels.core.problem import Strides
 
 
 class Operand(NamedTuple):

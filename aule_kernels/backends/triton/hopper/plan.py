@@ -14,7 +14,7 @@ from aule_kernels.backends.triton.hopper.operands import Operand, operand
 from aule_kernels.backends.triton.memory import allocator, lse_allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Constant, Layout, Program, Wide, layout, pointer
-from aule_kernels.problem import Problem, Tensors
+from aule_kernels.core.problem import Problem, Tensors
 
 # By padded head_dim. Each fills the 227 KiB of shared memory or the register file, whichever ends first.
 CONFIGS = {

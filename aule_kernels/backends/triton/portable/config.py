@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from aule_kernels.backends.triton.card import KIB, Card
-from aule_kernels.problem import Problem
+from aule_kernels.core.problem import Problem
 
 
 class Tile(NamedTuple):

@@ -8,7 +8,6 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from aule_kernels import dropout
 from aule_kernels.backends.base import Backward, Gradients, Result, Upstream
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream
@@ -31,7 +30,8 @@ from aule_kernels.backends.triton.portable.config import (
     shrinking,
 )
 from aule_kernels.backends.triton.program import Constant, Layout, PerCall, Program, layout, pointer
-from aule_kernels.problem import UNBOUNDED, Problem, Strides, Tensors
+from aule_kernels.core import dropout
+from aule_kernels.core.problem import UNBOUNDED, Problem, Strides, Tensors
 
 MAX_RESIDENT_DEPTH = 256
 CHUNK_DEPTH = 128

@@ -6,7 +6,7 @@ Rows and keys come as broadcastable index tensors, so the same code serves a tra
 import triton
 import triton.language as tl
 
-from aule_kernels import dropout
+from aule_kernels.core import dropout
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -43,7 +43,7 @@ def find_place(extras, rule, entry, head, heads, queries, keys, C: tl.constexpr)
 
 @triton.jit
 def keep_factors(rows, keys, place, rule):
-    """The hash of aule_kernels.dropout.kept."""
+    """The hash of aule_kernels.core.dropout.kept."""
     draws = _mix(_mix(place[5] + rows.to(tl.uint32)) ^ keys.to(tl.uint32) * KEY_STEP) >> DRAW_SHIFT
     return tl.where(draws.to(tl.int32) >= rule.drop_below, rule.keep_scale, 0.0)
 

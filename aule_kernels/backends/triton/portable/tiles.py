@@ -24,7 +24,7 @@ def find_block(Starts, length, heads, sequences, SIZE: tl.constexpr):
         return index // blocks // heads, index // blocks % heads, index % blocks
     else:
         # Sequence i's blocks are numbered from starts[i] // SIZE + i. That leaves room for all of them,
-        # so the grid needs only the token count, and the host never reads the starts.
+        # so the grid needs only the token count, and the CPU never reads the starts.
         blocks = length // SIZE + sequences
         slot = index % blocks
         low, high = index * 0, index * 0 + sequences

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from aule_kernels.problem import Tensors
+from aule_kernels.core.problem import Tensors
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from aule_kernels.errors import InputError, say_once
+from aule_kernels.core.errors import InputError, say_once
 
 BACKENDS = ("triton", "vulkan", "cpu", "torch")
 TOGGLES = ("triton", "vulkan", "cpu", "triton_hopper", "vulkan_matrix")

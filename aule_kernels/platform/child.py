@@ -7,8 +7,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from aule_kernels.platform.system import PACKAGE
 
 _MARK = "\naule's answer: "
 # The path goes in an argument, because Windows portable ComfyUI ignores PYTHONPATH. The exit skips the teardown.
@@ -36,7 +37,7 @@ def can_start() -> bool:
 def run(code: str, request: object, seconds: float, while_waiting: Callable[[], None] = lambda: None) -> Any:
     """`code` reads `request` and sets `answer`. Both travel as JSON."""
     # ComfyUI loads this package without putting it on the path.
-    home, path = str(Path(__file__).parent.parent), list(map(str, sys.path))
+    home, path = str(PACKAGE.parent), list(map(str, sys.path))
     path = path if home in path else [home, *path]
     command = [sys.executable, "-c", _FRAME, json.dumps(path), code, json.dumps(request)]
     deadline, hidden = time.monotonic() + seconds, getattr(subprocess, "CREATE_NO_WINDOW", 0)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from aule_kernels.dispatch import dispatch
-from aule_kernels.errors import InputError
-from aule_kernels.ops import attend, in_graph
-from aule_kernels.problem import Options, Tensors
-from aule_kernels.report import Call
-from aule_kernels.scope import count, entered
-from aule_kernels.sdpa import autocast
-from aule_kernels.settings import NO_LAYER, Settings, make_layer
-from aule_kernels.trials import HostAttention, Replaced
+from aule_kernels.api.sdpa import autocast
+from aule_kernels.core.errors import InputError
+from aule_kernels.core.problem import Options, Tensors
+from aule_kernels.core.report import Call
+from aule_kernels.core.scope import count, entered
+from aule_kernels.core.settings import NO_LAYER, Settings, make_layer
+from aule_kernels.dispatch.ops import attend, in_graph
+from aule_kernels.dispatch.routes import dispatch
+from aule_kernels.dispatch.trials import HostAttention, Replaced
 
 _NO_INT8 = make_layer({"precision": "exact"})
 

@@ -1,4 +1,4 @@
-"""Time the candidates for a call on a slice of its own tensors, the host's time and any copies included."""
+"""Time the candidates for a call on a slice of its own tensors, launch overhead and any copies included."""
 
 import math
 import time
@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from aule_kernels import cache, routing, system
 from aule_kernels.backends.base import Kernel, Upstream
-from aule_kernels.problem import Problem, Tensors, dtype_name
-from aule_kernels.routing import Choice
-from aule_kernels.scope import check_cancel
-from aule_kernels.settings import Settings
+from aule_kernels.core.problem import Problem, Tensors, dtype_name
+from aule_kernels.core.scope import check_cancel
+from aule_kernels.core.settings import Settings
+from aule_kernels.dispatch import routing
+from aule_kernels.dispatch.routing import Choice
+from aule_kernels.dispatch.trials import cache
+from aule_kernels.platform import system
 
 Runner = Callable[[], Tensor]
 

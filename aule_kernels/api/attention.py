@@ -1,4 +1,4 @@
-"""The functions that users call."""
+"""The attention functions that users call."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aule_kernels import routing, trials
-from aule_kernels.arguments import make_options, make_tensors
-from aule_kernels.arrays import as_array
-from aule_kernels.ops import attend
-from aule_kernels.problem import Options, describe, needs_grad
-from aule_kernels.scope import current_scope
-from aule_kernels.sdpa import sdpa
-from aule_kernels.settings import NO_LAYER
+from aule_kernels.api.arguments import make_options, make_tensors
+from aule_kernels.api.arrays import as_array
+from aule_kernels.api.sdpa import sdpa
+from aule_kernels.core.problem import Options, describe, needs_grad
+from aule_kernels.core.scope import current_scope
+from aule_kernels.core.settings import NO_LAYER
+from aule_kernels.dispatch import routing, trials
+from aule_kernels.dispatch.ops import attend
 
 Array = Tensor | NDArray[Any]
 
@@ -89,36 +89,3 @@ def explain(
     # Without the dropout seed, whose draw would advance torch's generator.
     tensors = make_tensors(query, key, value, mask, alibi_slopes, Options())
     return trials.explain(describe(tensors, options, needs_grad(tensors)), current_scope().settings())
-
-
-def get_backend_info() -> dict[str, dict[str, Any]]:
-    """For each back end, best first: `available`, the `reason` if it is not, its `version` and `devices`."""
-    settings = current_scope().settings()
-    info: dict[str, dict[str, Any]] = {}
-    for name, backend in routing.BACKENDS.items():
-        # A back end that is off is not even probed: its driver may be what crashes.
-        if reason := routing.switched_off(name, settings):
-            info[name] = {"available": False, "reason": reason, "version": "", "devices": []}
-        else:
-            status = backend.status(settings)
-            info[name] = {
-                "available": status.missing is None,
-                "reason": status.missing,
-                "version": status.version,
-                "devices": list(status.devices),
-            }
-    return info
-
-
-def get_available_backends() -> list[str]:
-    """The back ends that can run here, best first."""
-    return [name for name, facts in get_backend_info().items() if facts["available"]]
-
-
-def print_backend_info() -> None:
-    for name, facts in get_backend_info().items():
-        print(
-            f"{name:7} " + (f"available, {facts['version']}" if facts["available"] else f"missing: {facts['reason']}")
-        )
-        for device in facts["devices"]:
-            print(f"{'':9} {device}")

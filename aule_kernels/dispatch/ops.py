@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import Result, Upstream
-from aule_kernels.dispatch import dispatch, find_route
-from aule_kernels.plain_op import plain_attention
-from aule_kernels.problem import Options, Tensors, dense_like, laid_out_like, needs_grad
-from aule_kernels.scope import current_scope, entered
-from aule_kernels.settings import NO_LAYER, Layer
+from aule_kernels.core.problem import Options, Tensors, dense_like, laid_out_like, needs_grad
+from aule_kernels.core.scope import current_scope, entered
+from aule_kernels.core.settings import NO_LAYER, Layer
+from aule_kernels.dispatch.plain_op import plain_attention
+from aule_kernels.dispatch.routes import dispatch, find_route
 
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? slopes, Tensor? query_starts, "

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 VERSION = "0.1.0"
+PACKAGE = Path(__file__).parent.parent
 
 
 @functools.cache
@@ -49,13 +50,16 @@ def driver(device: torch.device) -> str:
     return f"driver {version}" if version else f"{platform.system()} {platform.release()}"
 
 
+def kernel_sources() -> list[Path]:
+    return sorted(path for path in (PACKAGE / "backends").rglob("*") if path.suffix in (".py", ".spvasm"))
+
+
 @functools.cache
 def build() -> str:
     """With a digest of the kernels, since a `git pull` changes them and not the version."""
     digest = hashlib.sha256()
-    for path in sorted((Path(__file__).parent / "backends").rglob("*")):
-        if path.suffix in (".py", ".spvasm"):
-            digest.update(path.read_bytes())
+    for path in kernel_sources():
+        digest.update(path.read_bytes())
     return f"{VERSION}+{digest.hexdigest()[:8]}"
 
 

@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aule_kernels import cache, child, routing, system
 from aule_kernels.backends.base import Kernel, Upstream
-from aule_kernels.errors import DeviceError, FailedCheck
-from aule_kernels.problem import Problem, Tensors, describe
-from aule_kernels.reference import plain_attention
-from aule_kernels.scope import check_cancel
-from aule_kernels.settings import Settings
-from aule_kernels.trials.probe import Probe
+from aule_kernels.core.errors import DeviceError, FailedCheck
+from aule_kernels.core.problem import Problem, Tensors, describe
+from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.scope import check_cancel
+from aule_kernels.core.settings import Settings
+from aule_kernels.dispatch import routing
+from aule_kernels.dispatch.trials import cache
+from aule_kernels.dispatch.trials.probe import Probe
+from aule_kernels.platform import child, system
 
 PASSED, FAILED = "passed", "failed"
 # Enough to import torch from a slow disk, and for a slow driver to compile.
 CHILD_SECONDS = 120
-CHILD_CODE = "from aule_kernels.trials.check import serve; answer = serve(**request)"
+CHILD_CODE = f"from {__name__} import serve; answer = serve(**request)"
 CPU = torch.device("cpu")
 
 # As shares of the largest true value. They are several times a right kernel's error: the check is for a kernel

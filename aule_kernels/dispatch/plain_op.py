@@ -1,6 +1,6 @@
 """The op for diffusion's calls in a compiled graph: no gradients, and no options but a mask and a scale.
 
-A compiled UNet is bound by the host, so this op has few arguments, and a way round torch's dispatcher.
+A compiled UNet is bound by the CPU, so this op has few arguments, and a way round torch's dispatcher.
 """
 
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aule_kernels.dispatch import dispatch
-from aule_kernels.problem import Options, Tensors, dense_like, laid_out_like
-from aule_kernels.settings import Layer
+from aule_kernels.core.problem import Options, Tensors, dense_like, laid_out_like
+from aule_kernels.core.settings import Layer
+from aule_kernels.dispatch.routes import dispatch
 
 _PLAIN = Options()
 _library = torch.library.Library("aule", "FRAGMENT")

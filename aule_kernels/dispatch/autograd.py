@@ -1,6 +1,6 @@
 """Joins a kernel's own backward pass to torch's graph.
 
-torch's decorators for this are avoided on the usual path: in a UNet's training step, the host is slower than the GPU.
+torch's decorators for this are avoided on the usual path: in a UNet's training step, the CPU is slower than the GPU.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from aule_kernels.backends.base import Backward, Forward, Result, Upstream
-from aule_kernels.problem import Tensors
+from aule_kernels.core.problem import Tensors
 
 
 def unrecorded(forward: Forward) -> Forward:

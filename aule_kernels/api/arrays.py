@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aule_kernels.errors import InputError
+from aule_kernels.core.errors import InputError
 
 
 def as_tensor(name: str, given: object) -> Tensor:

@@ -13,8 +13,8 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from aule_kernels.errors import say_once, summarise
-from aule_kernels.settings import unquoted
+from aule_kernels.core.errors import say_once, summarise
+from aule_kernels.core.settings import unquoted
 
 FORMAT = 1
 MAX_ENTRIES = 2000

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aule_kernels import dropout
-from aule_kernels.arrays import as_tensor
-from aule_kernels.errors import InputError
-from aule_kernels.problem import Options, Tensors
+from aule_kernels.api.arrays import as_tensor
+from aule_kernels.core import dropout
+from aule_kernels.core.errors import InputError
+from aule_kernels.core.problem import Options, Tensors
 
 
 def number(name: str, value: Any) -> float:

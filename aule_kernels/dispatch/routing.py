@@ -10,7 +10,7 @@ from aule_kernels.backends.cpu import CpuBackend
 from aule_kernels.backends.torch import TILES, TorchBackend
 from aule_kernels.backends.triton import TritonBackend
 from aule_kernels.backends.vulkan import VulkanBackend
-from aule_kernels.errors import (
+from aule_kernels.core.errors import (
     DeviceError,
     FailedCheck,
     InputError,
@@ -19,8 +19,8 @@ from aule_kernels.errors import (
     say_once,
     summarise,
 )
-from aule_kernels.problem import Problem
-from aule_kernels.settings import Settings
+from aule_kernels.core.problem import Problem
+from aule_kernels.core.settings import Settings
 
 # Best first.
 BACKENDS: dict[str, Backend] = {
@@ -72,7 +72,7 @@ def _kind(backend: str, kernel: Kernel, problem: Problem, settings: Settings) ->
         problem.needs_grad,
         *kernel.approximation(problem, settings).applied,
     )
-    where = (problem.device, settings.vulkan_device if backend == "vulkan" else None)
+    where = BACKENDS[backend].runs_on(problem, settings)
     return backend, kernel.name, where, problem.dtype, problem.head_dim, problem.value_dim, features
 
 
@@ -122,20 +122,18 @@ def _offer(backend: Backend, problem: Problem, settings: Settings, vet: Vet | No
 
 
 def _in_order(problem: Problem, settings: Settings) -> list[Backend]:
-    """On another device's tensors Vulkan pays for copies, so there it runs only if it wins a race."""
-    last = "vulkan" if problem.device.type != "cpu" else None
-    return sorted(BACKENDS.values(), key=lambda backend: (backend.name != settings.backend, backend.name == last))
+    """The named back end comes first. One that must copy the tensors comes last, so it runs only if it wins a race."""
+    return sorted(BACKENDS.values(), key=lambda backend: (backend.name != settings.backend, backend.copies(problem)))
 
 
 def _passed_over(backend: Backend, problem: Problem, settings: Settings) -> str | None:
     if backend.name == settings.backend:
         return None
-    if reason := switched_off(backend.name, settings):
-        return reason
-    has_triton = problem.device.type == "cuda" and settings.triton
-    if backend.name == "vulkan" and has_triton and not BACKENDS["triton"].refusals(problem, settings):
-        return "Triton runs on this GPU without copies"
-    return backend.passed_over(problem, settings)
+
+    def is_usable(name: str) -> bool:
+        return not (switched_off(name, settings) or BACKENDS[name].refusals(problem, settings))
+
+    return switched_off(backend.name, settings) or backend.passed_over(problem, settings, is_usable)
 
 
 def candidates(problem: Problem, settings: Settings, vet: Vet | None = None) -> list[Choice]:

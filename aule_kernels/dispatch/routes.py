@@ -8,16 +8,16 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from aule_kernels import autograd, finite, routing, trials
 from aule_kernels.backends.base import Backward, Forward, Gradients, Result, Upstream, new_lse, new_output
 from aule_kernels.backends.torch import TILES
-from aule_kernels.errors import say_once
-from aule_kernels.problem import Options, Problem, Tensors, describe, needs_grad
-from aule_kernels.report import Call
-from aule_kernels.routing import HOST, Choice
-from aule_kernels.scope import Cancelled, Scope, current_scope
-from aule_kernels.settings import NO_LAYER, Layer, Settings
-from aule_kernels.trials import Replaced
+from aule_kernels.core.errors import say_once
+from aule_kernels.core.problem import Options, Problem, Tensors, describe, needs_grad
+from aule_kernels.core.report import Call
+from aule_kernels.core.scope import Cancelled, Scope, current_scope
+from aule_kernels.core.settings import NO_LAYER, Layer, Settings
+from aule_kernels.dispatch import autograd, finite, routing, trials
+from aule_kernels.dispatch.routing import HOST, Choice
+from aule_kernels.dispatch.trials import Replaced
 
 MAX_ROUTES = 1024
 

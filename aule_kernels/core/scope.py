@@ -5,8 +5,8 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from aule_kernels.report import Call, Report
-from aule_kernels.settings import NO_LAYER, Layer, Settings, make_layer, resolve
+from aule_kernels.core.report import Call, Report
+from aule_kernels.core.settings import NO_LAYER, Layer, Settings, make_layer, resolve
 
 _EXACT = make_layer({"precision": "exact", "sparsity": 0})
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aule_kernels.problem import UNBOUNDED, Options, Problem, Strides, Tensors, dtype_name
+from aule_kernels.core.problem import UNBOUNDED, Options, Problem, Strides, Tensors, dtype_name
 
 BATCH, HEADS, KV_HEADS = 2, 2, 1
 CLUSTERS = 4

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aule_kernels import dropout
-from aule_kernels.arguments import number
+from aule_kernels.api.arguments import number
 from aule_kernels.backends.torch import stock_sdpa
-from aule_kernels.errors import InputError
-from aule_kernels.ops import attend
-from aule_kernels.problem import Options, Tensors
-from aule_kernels.report import Call
-from aule_kernels.scope import count
-from aule_kernels.settings import Layer
+from aule_kernels.core import dropout
+from aule_kernels.core.errors import InputError
+from aule_kernels.core.problem import Options, Tensors
+from aule_kernels.core.report import Call
+from aule_kernels.core.scope import count
+from aule_kernels.core.settings import Layer
+from aule_kernels.dispatch.ops import attend
 
 _PLAIN = Options()
 _OPAQUE = Call("torch", "sdpa", "a special tensor", ("nested, sharded, meta and vmapped tensors go to torch",))

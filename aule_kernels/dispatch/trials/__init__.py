@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from aule_kernels import cache, routing
 from aule_kernels.backends.base import Kernel
-from aule_kernels.errors import UnsupportedError, is_out_of_memory, say_once, summarise
-from aule_kernels.problem import Options, Problem, Tensors, describe
-from aule_kernels.routing import HOST, Choice, Explanation
-from aule_kernels.scope import entered
-from aule_kernels.settings import Settings
-from aule_kernels.trials import check, race
+from aule_kernels.core.errors import UnsupportedError, is_out_of_memory, say_once, summarise
+from aule_kernels.core.problem import Options, Problem, Tensors, describe
+from aule_kernels.core.scope import entered
+from aule_kernels.core.settings import Settings
+from aule_kernels.dispatch import routing
+from aule_kernels.dispatch.routing import HOST, Choice, Explanation
+from aule_kernels.dispatch.trials import cache, check, race
 
 HostAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 

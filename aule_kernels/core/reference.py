@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from aule_kernels import dropout
-from aule_kernels.problem import UNBOUNDED, Options, Tensors
+from aule_kernels.core import dropout
+from aule_kernels.core.problem import UNBOUNDED, Options, Tensors
 
 
 def plain_attention(
