@@ -50,9 +50,9 @@ class ModelPatch:
         with self.host.running() as settings:  # reading a sigma waits for the GPU
             progress = _progress(options, executor.class_obj.model_sampling) if settings.approximations else None
         wrappers = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
-        if not (
-            any("compile" in str(key) for key in wrappers) or hasattr(executor.class_obj.diffusion_model, "_orig_mod")
-        ):
+        # Of a denoiser's classes, only torch.compile's wrapper is torch's own.
+        wrapped = type(executor.class_obj.diffusion_model).__module__.startswith("torch.")
+        if not (wrapped or any("compile" in str(key) for key in wrappers)):
             with self.host.running(progress):
                 return executor(*args, **kwargs)
         with self.host.running(progress), _Patched(), aule.record() as report:

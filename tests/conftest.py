@@ -28,27 +28,17 @@ if not torch.cuda.is_available():
 for name in [name for name in os.environ if name.startswith("AULE_") and not name.startswith("AULE_TEST_")]:
     del os.environ[name]
 
-import numpy as np
-from triton.runtime.interpreter import InterpreterBuilder
+import hypothesis
 
 from aule_kernels.core import errors, settings
 from aule_kernels.dispatch import routes, routing
-from aule_kernels.dispatch.trials import cache, check, race
+from aule_kernels.dispatch.trials import cache, check
 
-
-def sum_in_order(create_dot):
-    """On a GPU, an fp32 product and its transpose have the same bits. With the interpreter's BLAS they do not."""
-
-    def in_order(builder, left, right, total, *options):
-        result = create_dot(builder, left, right, total, *options)
-        if left.data.dtype == np.float32:
-            result.data = np.einsum("ik,kj->ij", *map(np.ascontiguousarray, (left.data, right.data))) + total.data
-        return result
-
-    return in_order
-
-
-InterpreterBuilder.create_dot = sum_in_order(InterpreterBuilder.create_dot)
+# Seeded, so that a failure repeats. Each test sets its own number of examples.
+hypothesis.settings.register_profile(
+    "aule", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("aule")
 
 
 def pytest_addoption(parser):
@@ -91,11 +81,10 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
 
 
 @pytest.fixture(autouse=True)
-def untried(request, monkeypatch):
-    """Unless a test is marked `trials`, every kernel passes its check and every race is a tie."""
+def unchecked(request, monkeypatch):
+    """Races are always real. First-use checks, which take seconds each without a GPU, need the `trials` mark."""
     if not request.node.get_closest_marker("trials"):
         monkeypatch.setattr(check, "_subject", lambda *_: None)
-        monkeypatch.setattr(race, "best_times", lambda timers: dict.fromkeys(timers, 1.0))
 
 
 @pytest.fixture

@@ -1,12 +1,11 @@
 """The public functions: their arguments, their errors, and torch.compile."""
 
 import inspect
-import random
 
 import numpy as np
 import pytest
 import torch
-from support.contract import normal
+from support.contract import between, for_examples, normal, one_of
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import aule_kernels as aule
@@ -50,7 +49,7 @@ def test_numpy_in_and_out(dtype):
 )
 def test_sdpa_means_what_torchs_does(shapes, options):
     tensors = [normal(*shape) for shape in shapes]
-    with aule.record() as report:
+    with aule.configure(backend="cpu"), aule.record() as report:
         got = aule.scaled_dot_product_attention(*tensors, **options)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         torch.testing.assert_close(got, torch_sdpa(*tensors, **options))
@@ -184,7 +183,7 @@ def test_install_and_uninstall():
             aule.uninstall()
             assert functional.scaled_dot_product_attention is torch_sdpa
 
-            aule.install()
+            aule.install(backend="cpu")
             ours = functional.scaled_dot_product_attention
             functional.scaled_dot_product_attention = theirs = lambda *arguments: ours(*arguments)
             theirs(*tensors)
@@ -198,12 +197,14 @@ def test_install_and_uninstall():
 
 
 def test_random_calls_match_torch():
-    draw = random.Random(0)
-    for _ in range(60):
-        batch, heads, queries, keys, width = (draw.randint(1, top) for top in (3, 3, 700, 700, 70))
+    def attend(draw):
+        batch, heads, queries, keys, width = (draw(between(1, top)) for top in (3, 3, 700, 700, 70))
         query, key, value = (normal(batch, heads, length, width) for length in (queries, keys, keys))
-        mask = draw.choice([None, torch.rand(batch, 1, 1, keys) > 0.5, torch.rand(queries, keys) > 0.5])
-        options = {"is_causal": mask is None and draw.random() < 0.5, "scale": draw.choice([None, 0.01, 2.0])}
+        mask = [None, torch.rand(batch, 1, 1, keys) > 0.5, torch.rand(queries, keys) > 0.5][draw(between(0, 2))]
+        options = {"is_causal": mask is None and draw(one_of(False, True)), "scale": draw(one_of(None, 0.01, 2.0))}
         want = torch_sdpa(query.double(), key.double(), value.double(), mask, **options)
-        got = aule.scaled_dot_product_attention(query, key, value, mask, **options)
+        with aule.configure(backend=draw(one_of("cpu", "torch"))):
+            got = aule.scaled_dot_product_attention(query, key, value, mask, **options)
         torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
+
+    for_examples(60, attend)

@@ -121,15 +121,13 @@ def test_the_most_important_blocks_are_chosen_whatever_the_ties(target, length):
     )
     importance[3, ::2] = -math.nan
     bias, lists = torch.zeros(4, front), torch.zeros(4, 2 + front // 64 + kept, dtype=torch.int32)
-    arguments = [each.to(target.device) for each in (importance, bias, lists)]
+    importance, bias, lists = (each.to(target.device) for each in (importance, bias, lists))
     choose = dataclasses.replace(sparse.ranking_programs(problem, geometry, card)[1], blocks=4)
-    choose.load(card, problem.device)(*arguments)
-    best = importance.nan_to_num(2).argsort(descending=True, stable=True)[:, :kept].sort().values
+    choose.load(card, problem.device)(Importance=importance, Bias=bias, Lists=lists)
+    best = importance.cpu().nan_to_num(2).argsort(descending=True, stable=True)[:, :kept].sort().values
     want = torch.tensor([math.log(64)] * blocks + [0] * leftover + [-math.inf] * (front - blocks - leftover))
-    torch.testing.assert_close(arguments[1].cpu(), want.repeat(4, 1).scatter(1, best, -math.inf))
-    assert arguments[2].tolist() == [
-        [front // 64, kept, *range(front // 64), *row] for row in (best + front // 64).tolist()
-    ]
+    torch.testing.assert_close(bias.cpu(), want.repeat(4, 1).scatter(1, best, -math.inf))
+    assert lists.tolist() == [[front // 64, kept, *range(front // 64), *row] for row in (best + front // 64).tolist()]
 
 
 def tiled_reference(tensors, orders, chosen):

@@ -62,8 +62,9 @@ def test_a_recomputed_call_has_the_right_gradients(compiled, monkeypatch):
 
 def test_a_finite_result_is_untouched():
     tensors = normal(3, 1, 2, 9, 8)
-    with aule.configure(check_finite=True), aule.record() as report:
+    with aule.configure(backend="cpu", check_finite=True), aule.record() as report:
         checked = aule.flash_attention(*tensors)
         aule.flash_attention(*tensors[..., :0, :])
-    assert torch.equal(checked, aule.flash_attention(*tensors))
+    with aule.configure(backend="cpu"):
+        assert torch.equal(checked, aule.flash_attention(*tensors))
     assert (report.calls, report.non_finite) == ({"cpu": 1}, {})

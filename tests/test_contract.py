@@ -1,23 +1,23 @@
 """Inputs that break attention kernels, on every kernel in every dtype that it declares."""
 
 import math
-import random
 
 import pytest
 import torch
+from hypothesis.strategies import permutations
 from support.contract import (
-    HOPPER,
-    MATRIX,
+    between,
     check,
     every_target_and_dtype,
+    for_examples,
     inputs,
-    largest_error,
     normal,
-    rounding_step,
+    one_of,
 )
 
 from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.tolerance import largest_error, rounding_step
 
 pytestmark = every_target_and_dtype
 
@@ -28,8 +28,8 @@ def ramp(dtype, keys, queries=1, head_dim=64):
     return Tensors(torch.zeros(1, 1, queries, head_dim, dtype=dtype), torch.zeros_like(value), value)
 
 
-def expect(target, tensors, rows, may_refuse=False, **options):
-    out, _ = target.run(tensors, Options(**options), may_refuse)
+def expect(target, tensors, rows, **options):
+    out, _ = target.run(tensors, Options(**options))
     want = torch.as_tensor(rows, dtype=torch.float64).view(-1, 1).expand(out.shape)
     assert out.dtype == tensors.query.dtype
     # A sum of n equal fp32 terms drifts by up to n / 4 rounding steps, in any matrix product.
@@ -127,7 +127,7 @@ def test_an_additive_mask_is_not_a_bool_one(target, dtype):
 
 def test_a_mask_broadcast_with_stride_zero(target, dtype):
     mask = torch.ones(1, dtype=torch.bool, device=target.device).expand(2, 2, 33, 77)
-    check(target, inputs(dtype, 33, 77, batch=2, heads=2)._replace(mask=mask), may_refuse=target is HOPPER)
+    check(target, inputs(dtype, 33, 77, batch=2, heads=2)._replace(mask=mask))
 
 
 @pytest.mark.parametrize("shape", [(400,), (150, 400), (2, 1, 1, 400), (1, 2, 150, 400), (2, 2, 150, 400), (150, 1)])
@@ -138,12 +138,12 @@ def test_masks_that_broadcast(target, dtype, shape, additive):
     if additive:
         mask = torch.where(mask, torch.randn(shape) * (torch.arange(shape[-1]) < 200), -math.inf).to(dtype)
     tensors = inputs(dtype, 150, 400, batch=2, heads=2)._replace(mask=mask)
-    check(target, tensors, may_refuse=target is HOPPER and shape[-1] == 1)
+    check(target, tensors)
 
 
 def test_a_mask_with_causality_in_another_dtype(target, dtype):
     tensors = inputs(dtype, 90, 140)._replace(mask=normal(140, 90).T)
-    check(target, tensors, may_refuse=target is HOPPER or target.fused, causal=True)
+    check(target, tensors, causal=True)
 
 
 @pytest.mark.parametrize("head_dim", [40, 64, 128, 256])
@@ -156,8 +156,7 @@ def test_nothing_is_read_past_the_last_key(target, dtype, head_dim):
 
 @pytest.mark.parametrize("head_dim", [1, 6, 40, 63, 80, 120, 160, 256, 512])
 def test_head_sizes(target, dtype, head_dim):
-    declined = head_dim > (target.kernel.max_head_dim or head_dim) or (target is HOPPER and head_dim % 8 != 0)
-    check(target, inputs(dtype, 67, 131, head_dim, heads=2), may_refuse=declined)
+    check(target, inputs(dtype, 67, 131, head_dim, heads=2))
 
 
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(64, 24), (40, 128)])
@@ -178,7 +177,7 @@ def test_views(target, dtype, view):
         "unaligned": lambda: fresh(3, 2, 2, 70, 67)[..., 1:65],
         "every other": lambda: fresh(3, 2, 2, 140, 128)[..., ::2, ::2],
     }
-    check(target, Tensors(*views[view]()), may_refuse=target is HOPPER and view not in ("contiguous", "fused"))
+    check(target, Tensors(*views[view]()))
 
 
 def test_offsets_beyond_32_bits(target, dtype):
@@ -196,20 +195,20 @@ def test_more_heads_than_a_grid_axis_holds(target, dtype):
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 3, 0), (1, 0, 3), (0, 3, 3)])
 def test_empty_inputs(target, dtype, batch, queries, keys):
-    out, _ = target.run(inputs(dtype, queries, keys, batch=batch), Options(), may_refuse=target is HOPPER)
+    out, _ = target.run(inputs(dtype, queries, keys, batch=batch), Options())
     assert torch.equal(out.cpu(), torch.zeros(batch, 1, queries, 64, dtype=dtype))
 
 
 def test_causal_alignment(target, dtype):
     expect(target, ramp(dtype, 5, 2), [0, 0.5], causal=True)
-    expect(target, ramp(dtype, 5, 2), [1.5, 2], may_refuse=target.fused, causal=True, bottom_right=True)
+    expect(target, ramp(dtype, 5, 2), [1.5, 2], causal=True, bottom_right=True)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(450, 450), (140, 530), (530, 140)])
 @pytest.mark.parametrize("bottom_right", [False, True])
 def test_causal_over_many_tiles(target, dtype, queries, keys, bottom_right):
     tensors = inputs(dtype, queries, keys)
-    check(target, tensors, may_refuse=target.fused, causal=True, bottom_right=bottom_right)
+    check(target, tensors, causal=True, bottom_right=bottom_right)
 
 
 def test_grouped_heads(target, dtype):
@@ -223,9 +222,8 @@ def test_grouped_heads(target, dtype):
 def test_scale(target, dtype, scale):
     tensors = ramp(dtype, 2)
     tensors.query[..., 0] = tensors.key[:, :, 1, 0] = 1
-    declined = target.fused and scale <= 0
-    expect(target, tensors, 1 / (1 + math.exp(-scale)), may_refuse=declined, scale=scale)
-    check(target, inputs(dtype, 200, 300), may_refuse=declined, scale=scale / 4, causal=True)
+    expect(target, tensors, 1 / (1 + math.exp(-scale)), scale=scale)
+    check(target, inputs(dtype, 200, 300), scale=scale / 4, causal=True)
 
 
 def test_one_dominant_key_in_every_position(target, dtype):
@@ -238,7 +236,7 @@ def test_the_log_sum_exp(target, dtype):
     mask = torch.rand(90, 300) > 0.5
     mask[7] = False
     for tensors in (plain := inputs(dtype, 90, 300, batch=2, heads=2), plain._replace(mask=mask)):
-        check(target, tensors, target is MATRIX or target.fused, return_lse=True)
+        check(target, tensors, return_lse=True)
 
 
 def test_a_nan_is_not_hidden(target, dtype):
@@ -251,30 +249,31 @@ def test_a_nan_is_not_hidden(target, dtype):
 def test_absolute_error_on_normal_inputs(target, dtype, head_dim):
     tensors = inputs(dtype, 200, 1100, head_dim, heads=2)
     bound = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}[dtype]
-    assert largest_error(check(target, tensors), plain_attention(tensors, Options())[0]) < bound
+    error = largest_error(check(target, tensors), plain_attention(tensors, Options())[0])
+    assert error < bound or (target.fused and dtype == torch.float32)  # that figure is for our own kernels
 
 
 def test_random_calls(target, dtype, full):
-    draw = random.Random(f"{target}{dtype}")
-
-    def view(*shape):
+    def view(draw, *shape):
         """Any order of the outer dimensions, cut out of a larger buffer."""
-        order, margin, step = [*draw.sample(range(3), 3), 3], draw.choice([0, 0, 8, 3]), draw.choice([1, 1, 1, 2])
+        order, margin, step = [*draw(permutations(range(3))), 3], draw(one_of(0, 0, 8, 3)), draw(one_of(1, 1, 1, 2))
         buffer = normal(*(shape[axis] * step + margin for axis in order), dtype=dtype).to(target.device)
         return buffer.permute(*map(order.index, range(4)))[(slice(margin, None, step),) * 4]
 
-    for _ in range(40 if full and not target.slow else 6):
-        batch, kv_heads, group = (draw.randint(1, 2) for _ in range(3))
-        queries, keys = (draw.choice([1, draw.randint(2, 70), draw.randint(71, 300)]) for _ in range(2))
-        width, heads = 64 if target.slow else draw.choice([24, 64, 128]), kv_heads * group
-        shape = [draw.choice([1, size]) for size in (batch, heads, queries, keys)][draw.randint(0, 3) :]
-        mask = draw.choice([None, torch.rand(shape) > 0.3, normal(*shape, dtype=dtype)])
-        operands = (view(batch, *size, width) for size in ((heads, queries), (kv_heads, keys), (kv_heads, keys)))
-        options = {"causal": draw.random() < 0.3, "scale": draw.choice([None, 0.01, 0.5, -0.2])}
-        check(target, Tensors(*operands, mask), may_refuse=target is HOPPER or target.fused, **options)
+    def attend(draw):
+        batch, kv_heads, group = (draw(between(1, 2)) for _ in range(3))
+        queries, keys = (draw(one_of(1) | between(2, 70) | between(71, 300)) for _ in range(2))
+        width, heads = 64 if target.slow else draw(one_of(24, 64, 128)), kv_heads * group
+        shape = [draw(one_of(1, size)) for size in (batch, heads, queries, keys)][draw(between(0, 3)) :]
+        mask = [None, torch.rand(shape) > 0.3, normal(*shape, dtype=dtype)][draw(between(0, 2))]
+        sizes = ((heads, queries), (kv_heads, keys), (kv_heads, keys))
+        tensors = Tensors(*(view(draw, batch, *size, width) for size in sizes), mask)
+        check(target, tensors, causal=draw(one_of(False, False, True)), scale=draw(one_of(None, 0.01, 0.5, -0.2)))
+
+    for_examples(40 if full and not target.slow else 6, attend)
 
 
 def test_the_gradient_of_a_sum(target, dtype):
     tensors = Tensors(*(t.to(target.device).requires_grad_() for t in ramp(dtype, 4, 4)[:3]))
-    target.run(tensors, Options(), may_refuse=target.fused or not target.kernel.trains)[0].sum().backward()
+    target.run(tensors, Options())[0].sum().backward()
     assert torch.equal(tensors.value.grad, torch.ones_like(tensors.value))

@@ -20,6 +20,7 @@ from support.families import FAMILIES, flux_ip_state, run, unet_ip_state
 
 import aule_kernels as aule
 from aule_kernels.core import scope
+from aule_kernels.dispatch.trials import cache
 from aule_kernels.integrations.diffusers import twins
 
 TESTS = Path(__file__).parent
@@ -71,6 +72,18 @@ def test_every_family_matches_stock(family):
         with aule.record() as report:
             profiled(model, inputs)
         assert report.calls == {}
+
+
+@pytest.mark.trials
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_with_default_settings(family):
+    """As users run it: whichever back end passes its check and wins its race."""
+    model, stock, inputs = pair(family)
+    want, calls = profiled(stock, inputs)
+    with aule.record() as report, torch.no_grad():
+        torch.testing.assert_close(run(aule.enable(model), inputs), want, atol=1e-4, rtol=0)
+    assert sum(report.calls.values()) == calls
+    assert {entry.key.kind for entry in cache.entries()} == {"race"}
 
 
 @both_models
@@ -285,7 +298,7 @@ def test_a_whole_pipeline():
 def test_approximations_leave_early_steps_exact(switch, family, early, late, compiled):
     """On the CPU the calls stay exact, and the report counts those that would not have."""
     model, inputs = FAMILIES[family]()
-    switch(model, precision="int8")
+    switch(model, precision="int8", backend="cpu")
     torch.compiler.reset()
     model = torch.compile(model, backend="eager") if compiled else model
     for timestep in (early, late, early):
@@ -298,7 +311,7 @@ def test_approximations_leave_early_steps_exact(switch, family, early, late, com
 def test_a_pipeline_counts_its_own_steps():
     scheduler = diffusers.DDIMScheduler()
     pipe = diffusers.DDIMPipeline(FAMILIES["unet2d"]()[0], scheduler)
-    aule.enable(pipe, sparsity=0.5, approximate_range=(0.3, 0.6))
+    aule.enable(pipe, backend="cpu", sparsity=0.5, approximate_range=(0.3, 0.6))
     with aule.record() as report:
         pipe(num_inference_steps=10)
     assert sum(report.fallbacks.values()) * 10 == report.calls["cpu"] * 4
@@ -327,7 +340,7 @@ def test_this_file_on_the_oldest_diffusers(full):
     oldest = TESTS.parent / ".cache/diffusers-oldest"
     version = next(oldest.glob("diffusers-*.dist-info")).name.split("-")[1].removesuffix(".0.dist")
     assert f'"diffusers>={version}"' in (TESTS.parent / "pyproject.toml").read_text()
-    chosen = "not oldest" if full else "every_family or general_route or ip_adapter and not compiles"
+    chosen = "not oldest" if full else "every_family_matches or general_route or ip_adapter and not compiles"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, "-k", chosen]
     done = subprocess.run(
         command,

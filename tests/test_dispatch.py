@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aule_kernels as aule
 from aule_kernels.backends import cpu
-from aule_kernels.backends.cpu import unshifted
+from aule_kernels.backends.cpu import fixed_max
 from aule_kernels.backends.torch.switches import without_cudnn
 from aule_kernels.core import settings
 from aule_kernels.dispatch import routes
@@ -104,7 +104,7 @@ def test_a_failing_kernel_warns_once_and_stays_off(monkeypatch, caplog):
     monkeypatch.setattr(cpu, "forward", broken)
     with pytest.raises(aule.AuleError, match="the compiler crashed"):
         ran(backend="cpu", fallback=False)
-    with aule.record() as report:
+    with aule.configure(backend="cpu"), aule.record() as report:
         for tensors in (QKV, QKV[..., :5, :]):
             torch.testing.assert_close(aule.flash_attention(*tensors), torch_sdpa(*tensors, is_causal=True))
     assert len(attempts) == 2
@@ -116,7 +116,8 @@ def test_a_failing_kernel_warns_once_and_stays_off(monkeypatch, caplog):
 def test_a_failing_backward_pass_falls_back(monkeypatch, caplog):
     monkeypatch.setattr(cpu, "backward", lambda *_: 1 / 0)
     leaves = QKV.clone().requires_grad_()
-    outs = aule.flash_attention(*leaves), torch_sdpa(*leaves, is_causal=True)
+    with aule.configure(backend="cpu"):
+        outs = aule.flash_attention(*leaves), torch_sdpa(*leaves, is_causal=True)
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), leaves) for out in outs))
     assert "ZeroDivisionError" in caplog.text
 
@@ -154,8 +155,8 @@ def test_running_out_of_memory_passes_through(error, monkeypatch):
 
     monkeypatch.setattr(cpu, "forward", short_once)
     with pytest.raises(type(error)):
-        ran()
-    assert ran().calls == {"cpu": 1}
+        ran(backend="cpu")
+    assert ran(backend="cpu").calls == {"cpu": 1}
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
@@ -251,7 +252,8 @@ def test_cpu_memory_is_linear():
     def peak(length):
         tensors = normal(3, 1, 1, length, 64)
         tracemalloc.start()
-        out = aule.flash_attention(*tensors, False)
+        with aule.configure(backend="cpu"):
+            out = aule.flash_attention(*tensors, False)
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return traced + out.nbytes
@@ -260,6 +262,7 @@ def test_cpu_memory_is_linear():
 
 
 def test_cpu_without_avx512_panels(monkeypatch):
-    monkeypatch.setattr(unshifted, "_recipe", lambda: unshifted.Recipe(panels=False, base_two=False))
+    monkeypatch.setattr(fixed_max, "_recipe", lambda: fixed_max.Recipe(panels=False, base_two=False))
     tensors = normal(3, 1, 1, 1300, 40)
-    torch.testing.assert_close(aule.flash_attention(*tensors), torch_sdpa(*tensors, is_causal=True))
+    with aule.configure(backend="cpu"):
+        torch.testing.assert_close(aule.flash_attention(*tensors), torch_sdpa(*tensors, is_causal=True))

@@ -109,7 +109,7 @@ def test_the_probe_runs_the_real_calls_compiled_code(arch):
             programs = [portable.PROGRAMS[n](problem, card, portable.choose_tile(n, problem, card)) for n in names]
         return [each and repr((each._signature, each.options)) for each in programs]
 
-    kinds = [*calls(torch.float16).values(), calls(torch.float32)["one query"]]
+    kinds = [*calls(torch.float16).values(), calls(torch.float32)["plain"]]
     for kernel, call in itertools.product([triton.PORTABLE, triton.HOPPER], kinds):
         real = describe(*call)
         on_hopper = real.dtype in triton.HOPPER.dtypes and not (real.extras or real.keys < 256 or hopper.refusals(real))

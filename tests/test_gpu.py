@@ -1,6 +1,7 @@
 """What only a GPU can show."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from aule_kernels.backends.torch import tiles
 from aule_kernels.backends.triton import memory
 from aule_kernels.bench import calls
 from aule_kernels.bench.workloads import parse
-from aule_kernels.core.problem import Options, Tensors
+from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
 from aule_kernels.core.scope import current_scope
 from aule_kernels.core.settings import NO_LAYER
@@ -77,14 +78,11 @@ def test_deterministic_gradients(target, asked_of):
     assert all(torch.equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize(("head_dim", "serves"), [(64, "triton/portable"), (512, "torch/tiles")])
-def test_fp32_stays_off_torchs_fused_kernel(head_dim, serves):
-    tensors = PORTABLE.moved(inputs(torch.float32, 300, 300, head_dim))[:3]
-    with aule.record() as report:
-        aule.flash_attention(*tensors)
-        with aule.configure(backend="torch"):
-            aule.flash_attention(*tensors)
-    assert set(report.kernels) == {serves, "torch/tiles"}
+def test_fp32_without_triton_gets_torchs_fused_kernel():
+    tensors = PORTABLE.moved(inputs(torch.float32, 5000, 5000))[:3]
+    with aule.configure(triton=False, vulkan=False), aule.record() as report:
+        aule.flash_attention(*tensors, False)
+    assert report.kernels == {"torch/sdpa": 1}
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -190,16 +188,15 @@ def test_a_first_call_passes_its_check_and_compiles_once(backend):
     assert set(program._compiled) == before
 
 
-@pytest.mark.parametrize(("backend", "serves"), [("triton", "triton"), ("torch", "torch"), ("auto", "triton")])
-def test_inductor_with_cuda_graphs(backend, serves):
+@pytest.mark.parametrize("backend", ["triton", "torch", "auto"])
+def test_inductor_with_cuda_graphs(backend):
     torch.compiler.reset()
     query, key, value = PORTABLE.moved(inputs(torch.float16, 300, 300, heads=2))[:3]
     compiled = torch.compile(lambda *qkv: aule.flash_attention(*qkv, False) + 1, fullgraph=True, mode="reduce-overhead")
     for _ in range(4):
         value.normal_()
-        with aule.configure(backend=backend):
+        with aule.configure(backend=backend, fallback=False):
             got = compiled(query, key, value)
-        with aule.configure(backend=serves, fallback=False):
             assert torch.equal(got, aule.flash_attention(query, key, value, False) + 1)
 
 
@@ -226,13 +223,10 @@ def test_tiles_of_different_swizzles(head_dim, value_dim, strided):
     check(PORTABLE, inputs(torch.float16, 124, 261, value_dim, value_dim=head_dim))
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_launches_follow_their_tensors_to_new_addresses(monkeypatch, direct):
+def test_launches_follow_their_tensors_to_new_addresses(monkeypatch):
     from aule_kernels.backends.triton import launch
 
-    monkeypatch.setattr(launch, "MAX_ADDRESSES", 2)
-    if not direct:
-        monkeypatch.setattr(launch, "_has_known_launcher", lambda kernel: False)
+    monkeypatch.setattr(launch, "MAX_TENSOR_MAPS", 2)
     calls = [PORTABLE.moved(inputs(torch.float16, 100, 9000)) for _ in range(3)]
     with TRITON[0].pinned():
         outs = [aule.flash_attention(*calls[index][:3], False) for index in (0, 1, 0, 2, 1, 1)]
@@ -240,12 +234,30 @@ def test_launches_follow_their_tensors_to_new_addresses(monkeypatch, direct):
         assert_matches_reference((out, None), calls[index], Options())
 
 
+def test_tritons_own_launcher_which_amd_cards_use(monkeypatch):
+    from aule_kernels.backends.triton import launch, program
+
+    def load(self, card, device):
+        return launch.through_triton(self.compile(card), self.blocks, device.index, self.ordered)
+
+    monkeypatch.setattr(program.Program, "load", load)
+    check_gradients(PORTABLE, inputs(torch.float16, 200, 300)._replace(mask=torch.rand(300) > 0.3))
+
+
+@both_kernels
+def test_a_launch_from_a_thread_that_has_not_used_the_gpu(target):
+    tensors = target.moved(inputs(torch.float16, 300, 300))
+    forward = target.kernel.prepare(describe(tensors, Options(), False), aule.Settings())
+    want = forward(tensors)[0].clone()  # the first result's memory is now cached, so the thread allocates none
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(forward, tensors).result()[0], want)
+
+
 @pytest.mark.parametrize("current", [0, 1])
 def test_allocation_whichever_gpu_is_current(monkeypatch, current):
-    with monkeypatch.context() as patch:
-        patch.setattr(torch._C, "_cuda_getDevice", lambda: current)
-        allocate = memory.allocator(CUDA, torch.bfloat16, torch.Size([2, 3]), [1, 2])
-        too_much = memory.allocator(CUDA, torch.bfloat16, [2**40], [1])
+    monkeypatch.setattr(memory, "current_gpu", lambda: current)
+    allocate = memory.allocator(CUDA, torch.bfloat16, torch.Size([2, 3]), [1, 2])
+    too_much = memory.allocator(CUDA, torch.bfloat16, [2**40], [1])
     tensor = allocate()
     assert (tensor.device, tensor.dtype, tensor.shape, tensor.stride()) == (CUDA, torch.bfloat16, (2, 3), (1, 2))
     with pytest.raises(torch.OutOfMemoryError):

@@ -1,12 +1,11 @@
 """`auto` times its candidates once, and holds to the fastest. A pretend clock stands in for speed."""
 
 import dataclasses
-import random
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support.contract import assert_matches_reference, inputs, normal
+from support.contract import assert_matches_reference, between, for_examples, inputs, normal, one_of
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from torch.utils.checkpoint import checkpoint
@@ -233,18 +232,21 @@ def test_slices_are_capped(device):
 def test_races_over_random_calls(monkeypatch):
     monkeypatch.setattr(race, "_CPU_THREAD_SLICE_FLOPS", 1e6)
     monkeypatch.setattr(race, "ROUNDS", 2)
-    draw = random.Random(0)
-    for _ in range(30):
-        batch, kv_heads, group = (draw.randint(1, 3) for _ in range(3))
-        queries, keys = (draw.choice([1, draw.randint(2, 700)]) for _ in range(2))
+
+    def attend(draw):
+        batch, kv_heads, group = (draw(between(1, 3)) for _ in range(3))
+        queries, keys = (draw(between(1, 700)) for _ in range(2))
         tensors = inputs(torch.float32, queries, keys, 8, batch=batch, heads=kv_heads * group, kv_heads=kv_heads)
-        shape = [draw.choice([1, size]) for size in (batch, kv_heads * group, queries, keys)][draw.randint(0, 4) :]
+        shape = [draw(one_of(1, size)) for size in (batch, kv_heads * group, queries, keys)][draw(between(0, 4)) :]
         tensors = tensors._replace(
-            mask=draw.choice([None, torch.randn(shape), torch.rand(shape) > 0.2]),
-            slopes=draw.choice([None, None, torch.rand(kv_heads * group) / 99]),
+            mask=[None, torch.randn(shape), torch.rand(shape) > 0.2][draw(between(0, 2))],
+            slopes=torch.rand(kv_heads * group) / 99 if draw(one_of(False, False, True)) else None,
         )
-        options = Options(causal=draw.random() < 0.3, return_lse=draw.random() < 0.3)
+        options = Options(causal=draw(one_of(False, True)), return_lse=draw(one_of(False, True)))
         cache.clear()
+        restart()
         with aule.configure(fallback=False):
             assert_matches_reference(routes.dispatch(tensors, options), tensors, options)
         assert [entry.key.kind for entry in cache.entries()].count("race") == 1
+
+    for_examples(30, attend)

@@ -21,6 +21,12 @@ def registered():
     aule.register_transformers()
 
 
+@pytest.fixture(autouse=True)
+def on_our_own_kernel():
+    with aule.configure(backend="cpu"):
+        yield
+
+
 def both(kind, name, **options):
     return [kind.from_pretrained(name, attn_implementation=way, **options) for way in ("aule", "eager")]
 

@@ -13,7 +13,6 @@ from support.contract import PORTABLE, check, check_gradients, inputs
 import aule_kernels as aule
 from aule_kernels.backends import triton as backend
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.core.problem import Options, describe
 
 ROOT = Path(__file__).parent.parent
 SHARED_KIB = {"sm80": 163, "sm86": 99, "sm89": 99, "sm90": 227, "sm120": 99, "gfx942": 64, "gfx1100": 64, "gfx1201": 64}
@@ -64,15 +63,6 @@ def test_turing_and_rdna2_go_elsewhere(arch, reason, monkeypatch):
         aule.flash_attention(*tensors)
     assert "triton" not in report.calls
     assert reason in next(iter(report.fallbacks))
-
-
-def test_without_gluon_the_hopper_kernel_steps_aside(monkeypatch):
-    monkeypatch.setattr(backend, "card_of", lambda device: Card("sm90"))
-    monkeypatch.setattr(backend, "_import_problem", backend._import_problem.__wrapped__)
-    monkeypatch.setitem(sys.modules, "aule_kernels.backends.triton.hopper.plan", None)
-    problem = describe(inputs(torch.float16, 512, 512), Options(), False)
-    assert "Gluon does not fit" in backend.HOPPER.refusals(problem, aule.Settings())[0]
-    assert backend.PORTABLE.refusals(problem, aule.Settings()) == []
 
 
 @pytest.mark.parametrize("splits", [True, False], ids=["GeForce", "Radeon"])

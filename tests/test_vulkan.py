@@ -103,7 +103,7 @@ def test_small_limits_give_the_same_answer(target, limits, pretend, submits):
     for held, piece, work in submits:
         assert piece.total_bytes <= held.size <= adapter.buffer_bytes
         assert work.workgroups <= adapter.max_workgroups
-        assert work.workgroups * 32 * piece.regions[1].shape[2] * 4 * 64 <= adapter.submit_flops
+        assert work.workgroups * 32 * piece.regions.key.shape[2] * 4 * 64 <= adapter.submit_flops
     assert all(variant.shared_bytes <= adapter.shared_bytes for variant in runtime.runtime_of(adapter).device.pipelines)
 
 
@@ -154,13 +154,13 @@ def test_a_video_in_split_submits(submits):
 def test_wide_heads_fall_back_and_the_log_says_so_once(caplog):
     caplog.set_level(logging.INFO)
     wide = inputs(torch.float32, 20, 20, 80)[:3]
-    with aule.configure(backend="vulkan"), aule.record() as report:
+    with aule.configure(backend="vulkan", cpu=False), aule.record() as report:
         for tensors in (inputs(torch.float32, 20, 20, 64)[:3], wide, inputs(torch.float32, 30, 30, 80)[:3]):
             aule.flash_attention(*tensors)
         with aule.configure(vulkan_max_head_dim=80):
             aule.flash_attention(*wide)
     reason = "vulkan: head_dim 80 is above vulkan_max_head_dim (64)"
-    assert (report.calls, report.fallbacks) == ({"vulkan": 2, "cpu": 2}, {reason: 2})
+    assert (report.calls, report.fallbacks) == ({"vulkan": 2, "torch": 2}, {reason: 2})
     assert caplog.text.count(reason) == 1
 
 
@@ -194,11 +194,11 @@ def test_a_fault_falls_back_with_one_warning(function, result, monkeypatch, capl
         return real(name, *arguments)
 
     monkeypatch.setattr(api, "call", failing)
-    with aule.configure(backend="vulkan"), aule.record() as report:
+    with aule.configure(backend="vulkan", cpu=False), aule.record() as report:
         for length in (40, 50):
             tensors = inputs(torch.float16, length, length)
             assert_matches_reference((aule.flash_attention(*tensors[:3], False), None), tensors, Options())
-    assert report.calls == {"cpu": 2}
+    assert report.calls == {"torch": 2}
     assert [record.levelname for record in caplog.records] == ["WARNING"]
 
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from aule_kernels.api.arguments import number
-from aule_kernels.backends.torch import stock_sdpa
 from aule_kernels.core import dropout
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.problem import Options, Tensors
@@ -14,17 +13,18 @@ from aule_kernels.core.report import Call
 from aule_kernels.core.scope import count
 from aule_kernels.core.settings import Layer
 from aule_kernels.dispatch.ops import attend
+from aule_kernels.platform import torch_private
+from aule_kernels.platform.torch_private import stock_sdpa
 
 _PLAIN = Options()
 _OPAQUE = Call("torch", "sdpa", "a special tensor", ("nested, sharded, meta and vmapped tensors go to torch",))
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def _opaque(tensor: Tensor) -> bool:
     """True if a kernel cannot read it through a pointer and strides."""
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         return True
-    return tensor.is_nested or tensor.is_meta or _is_wrapped(tensor)
+    return tensor.is_nested or tensor.is_meta or torch_private.is_transformed(tensor)
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
@@ -89,7 +89,7 @@ def sdpa(
         out = stock_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         count(_OPAQUE)
         return out
-    if torch._C._is_any_autocast_enabled() or query.is_mps:
+    if torch_private.may_autocast() or query.is_mps:
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     options, seed = _PLAIN, None
     if is_causal or dropout_p or scale is not None:

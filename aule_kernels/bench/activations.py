@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aule_kernels.backends.torch import stock_sdpa
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Tensors
+from aule_kernels.platform.torch_private import stock_sdpa
 
 MODEL = "facebook/dinov2-small"
 PIXELS = 1344  # 96 x 96 patches of 14

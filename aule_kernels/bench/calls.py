@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aule_kernels as aule
-from aule_kernels.backends.torch import stock_sdpa
 from aule_kernels.bench import timing
 from aule_kernels.bench.workloads import Workload
+from aule_kernels.core import tolerance
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.reference import plain_attention
+from aule_kernels.platform.torch_private import stock_sdpa
 
 CHECKED_ROWS = 64
 PEERS: dict[str, Callable[[], Any]] = {
@@ -41,20 +42,21 @@ class Measurement:
 def checked_error(out: Tensor, tensors: Tensors) -> float:
     """The largest error against float64, over rows spread through the first and last heads.
 
-    Raises if it is above twice that of plain attention in the same dtype: a wrong kernel gets no time.
+    Raises if it is above the tolerance: a wrong kernel gets no time.
     """
     rows = torch.linspace(0, out.shape[2] - 1, CHECKED_ROWS).long().to(out.device)
     errors = []
     for end in (slice(1), slice(-1, None)):
         query, key, value = (tensor[end, end].cpu() for tensor in (tensors.query[:, :, rows], *tensors[1:3]))
         sample = Tensors(query, key, value, None if tensors.mask is None else tensors.mask[end].cpu())
-        want, plain = (plain_attention(sample, Options(), dtype)[0] for dtype in (torch.float64, out.dtype))
-        error, plain_error = (float((got.cpu() - want).abs().max()) for got in (out[end, end, rows], plain))
-        floor = torch.finfo(out.dtype).eps * float(want.abs().max()) * (16 if out.dtype == torch.float32 else 1)
-        if not error <= max(2 * plain_error, floor):
-            raise UnsupportedError(
-                f"Wrong result: the error is {error:.1e}, and plain attention's is {plain_error:.1e}."
-            )
+        got, want = out[end, end, rows].cpu(), plain_attention(sample, Options())[0]
+        error = tolerance.largest_error(got, want)
+        if out.dtype == torch.float32:
+            allowed = tolerance.fp32_limit(sample, Options())
+        else:
+            allowed = torch.tensor(tolerance.half_limit(want, plain_attention(sample, Options(), out.dtype)[0]))
+        if not ((got - want).abs() <= allowed).all():
+            raise UnsupportedError(f"Wrong result: the error is {error:.1e}, and {allowed.min():.1e} is allowed.")
         errors.append(error)
     return max(errors)
 

@@ -12,6 +12,7 @@ import torch
 import aule_kernels as aule
 from aule_kernels.bench import timing
 from aule_kernels.core.errors import UnsupportedError
+from aule_kernels.platform import torch_private
 
 Built = tuple[torch.nn.Module, dict[str, Any]]
 
@@ -111,7 +112,7 @@ def measure(name: str, mode: str, device: torch.device) -> StepMeasurement:
     for model in models.values() if mode == "compiled" else ():
         model.compile_repeated_blocks(fullgraph=True, dynamic=False)
     runners = {label: functools.partial(model, **inputs, return_dict=False) for label, model in models.items()}
-    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=32):
+    with torch.no_grad(), torch_private.allow_recompiles(32):
         with aule.record() as report:
             ours, theirs = (run()[0].float() for run in runners.values())
         difference = float((ours - theirs).norm() / theirs.norm())

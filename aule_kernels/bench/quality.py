@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 import aule_kernels as aule
-from aule_kernels.backends.torch import stock_sdpa
 from aule_kernels.bench import activations, timing
 from aule_kernels.bench.workloads import standard
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Tensors
+from aule_kernels.platform.torch_private import stock_sdpa
 
 MODES: list[tuple[str, float]] = [("exact", 0.0), ("int8", 0.0)]
 MODES += [(precision, sparsity) for sparsity in (0.7, 0.8, 0.9) for precision in ("exact", "int8")]

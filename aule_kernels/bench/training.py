@@ -9,11 +9,11 @@ from torch import Tensor
 
 import aule_kernels as aule
 from aule_kernels import flash_attn
-from aule_kernels.backends.torch import stock_sdpa
 from aule_kernels.bench import timing
 from aule_kernels.bench.calls import PEERS
 from aule_kernels.bench.workloads import Workload, standard
 from aule_kernels.core.errors import UnsupportedError
+from aule_kernels.platform.torch_private import stock_sdpa
 
 WINDOW = 512
 

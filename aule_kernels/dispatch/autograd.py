@@ -11,16 +11,17 @@ from torch.autograd.function import once_differentiable
 
 from aule_kernels.backends.base import Backward, Forward, Result, Upstream
 from aule_kernels.core.problem import Tensors
+from aule_kernels.platform import torch_private
 
 
 def unrecorded(forward: Forward) -> Forward:
     def run(tensors: Tensors) -> Result:
         recording = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        torch_private.set_grad_enabled(False)
         try:
             return forward(tensors)
         finally:
-            torch._C._set_grad_enabled(recording)
+            torch_private.set_grad_enabled(recording)
 
     return run
 

@@ -14,6 +14,7 @@ from aule_kernels.core.scope import current_scope, entered
 from aule_kernels.core.settings import NO_LAYER, Layer
 from aule_kernels.dispatch.plain_op import plain_attention
 from aule_kernels.dispatch.routes import dispatch, find_route
+from aule_kernels.platform import torch_private
 
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? slopes, Tensor? query_starts, "
@@ -92,7 +93,7 @@ torch.library.register_autograd("aule::attention", _differentiate, setup_context
 
 def in_graph() -> bool:
     """Whether a compiler or a tracer is watching. Either would take a kernel's result for a constant."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return torch.compiler.is_compiling() or torch_private.is_tracing() or torch_private.dispatch_mode_count() > 0
 
 
 def _through_op(tensors: Tensors, options: Options, layer: Layer) -> Result:

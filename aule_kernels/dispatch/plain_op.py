@@ -11,6 +11,7 @@ from torch import Tensor
 from aule_kernels.core.problem import Options, Tensors, dense_like, laid_out_like
 from aule_kernels.core.settings import Layer
 from aule_kernels.dispatch.routes import dispatch
+from aule_kernels.platform import torch_private
 
 _PLAIN = Options()
 _library = torch.library.Library("aule", "FRAGMENT")
@@ -31,19 +32,26 @@ def _fake(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
 
 
 def _is_watched() -> bool:
-    c = torch._C
-    modes = c._len_torch_dispatch_stack() or c._len_torch_function_stack()
-    return bool(modes or c._are_functorch_transforms_active() or c._is_tracing())
+    modes = torch_private.dispatch_mode_count() or torch_private.function_mode_count()
+    return bool(modes or torch_private.may_transform() or torch_private.is_tracing())
 
 
-def _run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, layer: Layer) -> Any:
-    """Stands before torch's dispatcher, which for plain tensors only goes from Python to C++ and back."""
+def _run(
+    through_torch: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    layer: Layer,
+) -> Any:
+    """For plain tensors torch's dispatcher only goes from Python to C++ and back, which takes 1.5 microseconds."""
     if type(query) is type(key) is type(value) is Tensor and mask is None and not (query.is_meta or _is_watched()):
         return _attend(query, key, value, mask, scale, layer)
-    return _torchs_dispatcher(query, key, value, mask, scale, layer)
+    return through_torch(query, key, value, mask, scale, layer)
 
 
 _library.impl("plain_attention", _attend, "CompositeExplicitAutograd")
 torch.library.register_fake("aule::plain_attention", _fake, lib=_library)
 plain_attention = torch.ops.aule.plain_attention.default
-_torchs_dispatcher, plain_attention._op = plain_attention._op, _run
+torch_private.shortcut(plain_attention, _run)

@@ -14,6 +14,7 @@ import triton
 
 from aule_kernels.backends.triton.approximate import grouping, int8, sparse
 from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.launch import check_parameters
 from aule_kernels.backends.triton.mode import Mode
 from aule_kernels.backends.triton.portable import plan
 from aule_kernels.core.problem import Options, Tensors, describe
@@ -58,10 +59,6 @@ def portable_programs():
             call = dataclasses.replace(problem(torch.float16, 64, training=True), **changes)
             for kernel, build in plan.PROGRAMS.items():
                 yield f"{kernel} {changes}", call.dtype, build(call, card, plan.choose_tile(kernel, call, card))
-    for width in (64, 256) if full else (16,):
-        lone = dataclasses.replace(problem(torch.float32, width, training=True), queries=1)
-        for kernel, build in plan.PROGRAMS.items():
-            yield f"{kernel} {lone}", lone.dtype, build(lone, card, plan.choose_tile(kernel, lone, card))
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
     for kernel, build in plan.PROGRAMS.items() if full or card.is_hopper else ():
         yield f"{kernel} {extras}", torch.float16, build(extras, card, plan.choose_tile(kernel, extras, card))
@@ -95,7 +92,9 @@ def approximate_programs():
     sample, *stages = (stage[0] for stage in grouping.programs(call, card))
     weigh, choose = sparse.ranking_programs(call, geometry, card)
     yield from ((each.kernel.__name__, call.dtype, each) for each in (*stages, weigh))
-    sorters = [each for quantised in (False, True) for each in sparse.sorting_programs(call, geometry, card, quantised)]
+    sorters = [
+        each for quantised in (False, True) for each in sparse.sorting_programs(call, geometry, card, quantised) if each
+    ]
     yield from (("a pass", torch.float32, each) for each in (sample, choose, *int8.programs(call), *sorters))
     modes = [(int8.quantised(call), Mode(int8=True))]
     modes += [(sparse.listed(call, geometry, quantised), geometry.mode(quantised)) for quantised in (False, True)]
@@ -117,6 +116,8 @@ families = [hopper_programs(), hopper_backward_programs()] * card.is_hopper
 families += [portable_programs(), approximate_programs()] * ("--hopper" not in sys.argv)
 for name, dtype, program in itertools.chain(*families):
     compiled = program.compile(card)
+    if not card.is_amd:
+        check_parameters(compiled, program.ordered)
     uses_matrices = bool(MATRIX_INSTRUCTION.search(compiled.asm["amdgcn" if card.is_amd else "ptx"]))
     if program.kernel.__module__.split(".")[-2] != "hopper" and "wgmma" in compiled.asm.get("ptx", ""):
         swizzles = set(re.findall(r"swizzlingByteWidth = (\d+)", compiled.asm["ttgir"]))

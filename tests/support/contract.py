@@ -4,19 +4,23 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import hypothesis
 import pytest
 import torch
+from hypothesis import strategies
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aule_kernels as aule
 from aule_kernels.backends import cpu, triton, vulkan
 from aule_kernels.backends import torch as torch_backend
 from aule_kernels.backends.base import Kernel
-from aule_kernels.backends.cpu import unshifted
-from aule_kernels.core import dropout
+from aule_kernels.backends.cpu import fixed_max
+from aule_kernels.core import dropout, tolerance
 from aule_kernels.core.problem import Options, Tensors, describe, dtype_name, needs_grad
 from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.tolerance import largest_error, rounding_step
 from aule_kernels.dispatch import routes, routing
+from support.refusals import expected_refusals
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -40,9 +44,7 @@ class Target:
 
     @property
     def dtypes(self):
-        """On a GPU, the torch back end gives fp32 to its tiles."""
-        declined = [torch.float32] * (self.fused and self.device == "cuda")
-        return [dtype for dtype in DTYPES if dtype in self.kernel.dtypes and dtype not in declined]
+        return [dtype for dtype in DTYPES if dtype in self.kernel.dtypes]
 
     @property
     def slow(self):
@@ -58,21 +60,22 @@ class Target:
             if self.turing:
                 stack.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
             if self.avx512:
-                recipe = unshifted.Recipe(panels=True, base_two=True)
-                stack.enter_context(mock.patch.object(unshifted, "_recipe", lambda: recipe))
+                recipe = fixed_max.Recipe(panels=True, base_two=True)
+                stack.enter_context(mock.patch.object(fixed_max, "_recipe", lambda: recipe))
             yield stack.enter_context(aule.configure(**settings))
         routes.forget_routes()
 
     def moved(self, tensors):
         return Tensors(*(t if t is None or t.device.type == self.device else t.to(self.device) for t in tensors))
 
-    def run(self, tensors, options, may_refuse=False):
-        """If it declares a refusal, check that it does refuse, and return the fallback's result."""
+    def run(self, tensors, options):
+        """Where it must refuse, check that it does, in the right words, and return the fallback's result."""
         tensors = self.moved(tensors)
         problem = describe(tensors, options, needs_grad(tensors))
         with self.pinned() as settings:
             refusals = routing.BACKENDS[self.backend].refusals(problem, settings)
             refusals = refusals or self.kernel.refusals(problem, settings)
+            assert set(refusals) == expected_refusals(self.kernel, problem)
             if refusals:
                 with pytest.raises(aule.AuleError) as refusal:
                     routes.dispatch(tensors, options)
@@ -82,7 +85,6 @@ class Target:
                     result = routes.dispatch(tensors, options)
                 assert report.kernels == ({} if problem.empty else {f"{self.backend}/{self.kernel.name}": 1})
                 return result
-        assert may_refuse, f"{self} must take {problem}, but: {refusals}"
         with aule.configure(backend=self.backend), aule.record() as report:
             result = routes.dispatch(tensors, options)
         assert sum(report.calls.values()) == (not problem.empty)
@@ -134,49 +136,35 @@ def with_dropout(tensors):
     return tensors._replace(seed=dropout.draw_seed(tensors.query.device))
 
 
-def largest_error(got, want):
-    error = (got.detach().to(want.device).double() - want.detach()).abs()
-    return float(error.max()) if error.numel() else 0.0
-
-
-def rounding_step(want, dtype):
-    peak = float(want.detach().abs().max()) if want.numel() else 0.0
-    return max(peak, torch.finfo(dtype).tiny) * torch.finfo(dtype).eps
-
-
-def assert_within_tolerance(got, want, plain, factor=2, out=None):
-    """At most `factor` times the error of plain attention in the same dtype, or one rounding step of the output.
-
-    In fp32 both errors are a few rounding steps, and their ratio is noise, so the floor is 16 steps.
-    """
+def assert_within(got, want, limit):
+    """`limit` is a number, or a tensor that broadcasts."""
     assert got.shape == want.shape
-    assert got.dtype == plain.dtype
-    floor = max(rounding_step(each, got.dtype) for each in (want, want if out is None else out))
-    floor *= 16 if got.dtype == torch.float32 else 1
-    plain_error = largest_error(plain, want)
-    allowed = max(factor * plain_error if plain_error < float("inf") else 0, floor)
-    error = largest_error(got, want)
-    assert error <= allowed, f"error {error:.2e}, allowed {allowed:.2e}, plain {plain_error:.2e}"
+    error, limit = (got.detach().to(want.device).double() - want.detach()).abs(), torch.as_tensor(limit).to(want.device)
+    assert (error <= limit).all(), f"error {largest_error(got, want):.2e}, {(error / limit).max():.3g} times the limit"
 
 
 def assert_matches_reference(result, tensors, options):
     out, lse = result
     tensors = Tensors(*(t if t is None else t.detach().to(DEVICE) for t in tensors))
     want, want_lse = plain_attention(tensors, options)
-    assert_within_tolerance(out, want, plain_attention(tensors, options, tensors.query.dtype)[0])
+    assert out.dtype == tensors.query.dtype
+    if out.dtype == torch.float32:
+        assert_within(out, want, tolerance.fp32_limit(tensors, options))
+    else:
+        assert_within(out, want, tolerance.half_limit(want, plain_attention(tensors, options, out.dtype)[0]))
     if options.return_lse:
         assert lse.dtype == torch.float32
         torch.testing.assert_close(lse.to(DEVICE).double(), want_lse, rtol=1e-5, atol=1e-4)
 
 
-def check(target, tensors, may_refuse=False, **options):
+def check(target, tensors, **options):
     options = Options(**options)
-    result = target.run(tensors, options, may_refuse)
+    result = target.run(tensors, options)
     assert_matches_reference(result, tensors, options)
     return result[0]
 
 
-def check_gradients(target, tensors, may_refuse=False, out_grad=None, **options):
+def check_gradients(target, tensors, out_grad=None, **options):
     options = Options(**options)
     tensors = target.moved(tensors)
     learned = 4 if tensors.mask is not None and tensors.mask.requires_grad else 3
@@ -191,8 +179,36 @@ def check_gradients(target, tensors, may_refuse=False, out_grad=None, **options)
         upstream = (out_grad.to(out.dtype), lse_grad)[:count]
         return out, *torch.autograd.grad((out, lse)[:count], leaves, upstream)
 
-    got = differentiate(lambda leaves: target.run(leaves, options, may_refuse))
+    got = differentiate(lambda leaves: target.run(leaves, options))
     want = differentiate(lambda leaves: plain_attention(leaves, options), torch.float64)
-    plain = differentiate(lambda leaves: plain_attention(leaves, options, tensors.query.dtype))
-    for factor, *results in zip((2, 3, 3, 3, 3), got, want, plain, strict=False):
-        assert_within_tolerance(*results, factor, out=want[0])
+    dtype = tensors.query.dtype
+    if dtype == torch.float32:
+        limits = tolerance.fp32_gradient_limits(tensors, options, out_grad, lse_grad if options.return_lse else None)
+        limits = [tolerance.fp32_limit(tensors, options), *limits]
+    else:
+        plain = differentiate(lambda leaves: plain_attention(leaves, options, dtype))
+        limits = map(tolerance.half_limit, want, plain, (2, 3, 3, 3, 3))
+        limits = [max(limit, rounding_step(want[0], dtype)) for limit in limits]
+    for ours, true, limit in zip(got, want, limits, strict=False):
+        assert ours.dtype == dtype
+        assert_within(ours, true, limit)
+
+
+def for_examples(count, test):
+    """Run `test(draw)` on `count` seeded examples. A failing one is shrunk."""
+
+    @hypothesis.settings(max_examples=count)
+    @hypothesis.given(strategies.data())
+    def run(data):
+        torch.manual_seed(data.draw(strategies.integers(0, 999), "seed"))
+        test(data.draw)
+
+    run()
+
+
+def one_of(*choices):
+    return strategies.sampled_from(choices)
+
+
+def between(low, high):
+    return strategies.integers(low, high)

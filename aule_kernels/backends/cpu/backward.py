@@ -5,7 +5,7 @@ import torch
 
 from aule_kernels.backends.base import Gradients, Upstream
 from aule_kernels.backends.cpu import threads
-from aule_kernels.backends.cpu.head import Head, exp_in_place, finite_peak, floats
+from aule_kernels.backends.cpu.head import Head, exp_in_place, finite_max, floats
 from aule_kernels.backends.tiling import Segment, blocks, cut, segments
 from aule_kernels.core.problem import Problem, Tensors
 
@@ -26,12 +26,12 @@ def backward(problem: Problem, tensors: Tensors, upstream: Upstream) -> Gradient
         key, value, key_grad, value_grad = (
             array[head.of_keys][cut(visible)] for array in (keys, values, key_grads, value_grads)
         )
-        scores = head.scores(query, key)
+        scores = query @ key.T
         head.cap(scores)
         cap_slope = 1 - np.square(scores / np.float32(problem.softcap)) if problem.softcap else None
         head.add_bias(scores, rows, visible)
         head.hide(scores, rows, visible)
-        scores -= finite_peak(scores.max(1, keepdims=True))
+        scores -= finite_max(scores.max(1, keepdims=True))
         weights = exp_in_place(scores)
         weights /= np.maximum(weights.sum(1, keepdims=True), 1)
         dropped = weights if (keep := head.keep(rows, visible)) is None else weights * keep

@@ -5,8 +5,8 @@ import torch
 
 from aule_kernels.backends.base import Result, new_lse, new_output
 from aule_kernels.backends.cpu import threads
-from aule_kernels.backends.cpu.head import Floats, Head, Sums, exp_in_place, finite_peak, floats
-from aule_kernels.backends.cpu.unshifted import unshifted
+from aule_kernels.backends.cpu.fixed_max import fixed_max_softmax
+from aule_kernels.backends.cpu.head import Floats, Head, Softmax, exp_in_place, finite_max, floats
 from aule_kernels.backends.tiling import blocks, cut, segments
 from aule_kernels.core.problem import Problem, Tensors
 
@@ -19,27 +19,27 @@ TASKS_PER_THREAD = 4
 MAX_TASK_SCORES = 2**26
 
 
-def _online(head: Head, rows: range, query: Floats, key: Floats, value: Floats) -> Sums:
-    """The running maximum: right for any scores."""
+def _online_softmax(head: Head, rows: range, query: Floats, key: Floats, value: Floats) -> Softmax:
+    """With a running maximum, which is right for any scores."""
     query = query * np.float32(head.problem.scale)
-    weighted = np.zeros((len(rows), value.shape[1]), np.float32)
-    total, peak = np.zeros(len(rows), np.float32), np.full(len(rows), -np.inf, np.float32)
+    out = np.zeros((len(rows), value.shape[1]), np.float32)
+    row_sum, row_max = np.zeros(len(rows), np.float32), np.full(len(rows), -np.inf, np.float32)
     for keys in blocks(head.segment.visible_keys(head.problem, rows), TILE_KEYS):
-        scores = head.scores(query, key[cut(keys)])
+        scores = query @ key[cut(keys)].T
         head.cap(scores)
         head.add_bias(scores, rows, keys)
         head.hide(scores, rows, keys)
-        raised = np.maximum(peak, scores.max(1))
-        reference = finite_peak(raised)
-        shrink, peak = np.exp(peak - reference), raised
-        scores -= reference[:, None]
+        new_max = np.maximum(row_max, scores.max(1))
+        shift = finite_max(new_max)
+        rescale, row_max = np.exp(row_max - shift), new_max
+        scores -= shift[:, None]
         weights = exp_in_place(scores)
-        total = total * shrink + weights.sum(1)
+        row_sum = row_sum * rescale + weights.sum(1)
         if (keep := head.keep(rows, keys)) is not None:
             weights *= keep
-        weighted *= shrink[:, None]
-        weighted += weights @ value[cut(keys)]
-    return weighted, total, finite_peak(peak)
+        out *= rescale[:, None]
+        out += weights @ value[cut(keys)]
+    return Softmax(out, row_sum, finite_max(row_max))
 
 
 def forward(problem: Problem, tensors: Tensors) -> Result:
@@ -50,20 +50,20 @@ def forward(problem: Problem, tensors: Tensors) -> Result:
     biased = problem.slope_strides is not None or (problem.mask and problem.mask.additive)
     plain = not (biased or problem.softcap or problem.dropout_p)
 
-    def finish(head: Head, rows: range, sums: Sums) -> None:
-        weighted, total, reference = sums
-        np.divide(weighted, np.where(total == 0, np.float32(1), total)[:, None], out=outs[head.of_queries(rows)])
-        lses[head.of_queries(rows)] = reference + np.log(total)
+    def finish(head: Head, rows: range, softmax: Softmax) -> None:
+        divisor = np.where(softmax.row_sum == 0, np.float32(1), softmax.row_sum)
+        np.divide(softmax.out, divisor[:, None], out=outs[head.of_queries(rows)])
+        lses[head.of_queries(rows)] = softmax.row_max + np.log(softmax.row_sum)
 
     def run(task: tuple[Head, range]) -> None:
         head, rows = task
         key, value = keys[head.of_keys], values[head.of_keys]
         worth_packing = plain and len(key) and len(rows) >= MIN_PACKED_ROWS
-        if worth_packing and (sums := unshifted(head, rows, queries[head.of_queries(rows)], key, value)):
-            finish(head, rows, sums)
+        if worth_packing and (softmax := fixed_max_softmax(head, rows, queries[head.of_queries(rows)], key, value)):
+            finish(head, rows, softmax)
             return
         for block in blocks(rows, TILE_ROWS):
-            finish(head, block, _online(head, block, queries[head.of_queries(block)], key, value))
+            finish(head, block, _online_softmax(head, block, queries[head.of_queries(block)], key, value))
 
     sequences = segments(problem, tensors)
     heads = [Head(problem, tensors, segment, index) for segment in sequences for index in range(problem.heads)]

@@ -1,7 +1,7 @@
 """One head of one sequence as NumPy arrays, and the scores of a tile of it."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +13,19 @@ from aule_kernels.core import dropout
 from aule_kernels.core.problem import UNBOUNDED, Problem, Tensors
 
 Floats = NDArray[np.float32]
-Sums = tuple[Floats, Floats, Floats | float]  # weighted values, total weight, and the reference of both
+
+
+class Softmax(NamedTuple):
+    """Sums over keys, with weights of exp(score - row_max)."""
+
+    out: Floats  # not yet divided by row_sum
+    row_sum: Floats
+    row_max: Floats | float
+
 
 # exp() of anything lower is subnormal or near it, and subnormals slow a matrix product a hundredfold.
 LOWEST_EXPONENT = np.float32(-69)
 _LOWEST_WEIGHT = np.exp(np.full(1, LOWEST_EXPONENT))[0]
-# For so few queries torch's product sums in parallel lanes, and rounds a large score less than one running sum does.
-FEW_ROWS = 32
-LARGE_SCORE = 8
 
 
 def floats(tensor: Tensor) -> Floats:
@@ -36,9 +41,9 @@ def exp_in_place(exponents: Floats) -> Floats:
     return exponents
 
 
-def finite_peak(peak: Floats) -> Floats:
-    """A row that has seen no key has peak -inf, and -inf minus -inf is NaN."""
-    return np.where(peak == -np.inf, np.float32(0), peak)
+def finite_max(row_max: Floats) -> Floats:
+    """A row that has seen no key has a maximum of -inf, and -inf minus -inf is NaN."""
+    return np.where(row_max == -np.inf, np.float32(0), row_max)
 
 
 class Head:
@@ -66,12 +71,6 @@ class Head:
     def _mask_tile(self, rows: range, keys: range) -> Tensor:
         assert self.mask is not None
         return self.mask[cut(rows) if self.mask.stride(0) else slice(1), cut(keys)]
-
-    def scores(self, query: Floats, key: Floats) -> Floats:
-        scores = query @ key.T
-        if len(query) < FEW_ROWS and self.problem.dtype == torch.float32 and np.abs(scores).max() > LARGE_SCORE:
-            scores[:] = query.astype(np.float64) @ key.astype(np.float64).T
-        return scores
 
     def cap(self, scores: Floats) -> None:
         if softcap := self.problem.softcap:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from aule_kernels.backends.base import Backend, Kernel, Status
-from aule_kernels.backends.torch.fused import FusedKernel, stock_sdpa
+from aule_kernels.backends.torch.fused import FusedKernel
 from aule_kernels.backends.torch.tiles import TiledKernel
 from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
 
-__all__ = ["FUSED", "TILES", "TorchBackend", "stock_sdpa"]
+__all__ = ["FUSED", "TILES", "TorchBackend"]
 
 FUSED = FusedKernel()
 TILES = TiledKernel()

@@ -11,9 +11,7 @@ from aule_kernels.backends.base import Forward, Kernel, Result, compact
 from aule_kernels.backends.torch.switches import without_cudnn
 from aule_kernels.core.problem import DTYPES, HALF_DTYPES, Problem, Tensors
 from aule_kernels.core.settings import Settings
-
-# The function behind torch.nn.functional's name, which `install` and other libraries replace.
-stock_sdpa = torch._C._nn.scaled_dot_product_attention
+from aule_kernels.platform.torch_private import may_autocast, sdpa_choice, stock_sdpa
 
 # A score matrix with no more elements than this is no larger than one of our tiles.
 SMALL_SCORES = 2**24
@@ -39,7 +37,7 @@ def _is_fused(problem: Problem, kv_heads: int) -> bool:
     mask = stand_in(problem.heads, problem.queries, problem.keys, problem.mask.needs_grad) if problem.mask else None
     try:
         with without_cudnn() if _avoids_cudnn(problem) else contextlib.nullcontext():
-            choice = torch._fused_sdp_choice(
+            choice = sdpa_choice(
                 stand_in(problem.heads, problem.queries, problem.head_dim),
                 stand_in(kv_heads, problem.keys, problem.head_dim),
                 stand_in(kv_heads, problem.keys, problem.value_dim),
@@ -54,15 +52,6 @@ def _is_fused(problem: Problem, kv_heads: int) -> bool:
 
 def _is_small(problem: Problem) -> bool:
     return problem.batch * problem.heads * problem.queries * problem.keys <= SMALL_SCORES
-
-
-def _fp32_flaw(problem: Problem) -> str | None:
-    """These cost the fused kernels up to 25 and 60 rounding steps. torch's unfused path has neither."""
-    if problem.dtype == torch.float32 and problem.device.type == "cuda":
-        return "in fp32 it rounds large scores on the way to base 2"
-    if problem.dtype == torch.float32 and problem.device.type == "cpu" and problem.needs_grad:
-        return "its fp32 gradients do not cancel where one key fills a row"
-    return None
 
 
 def _needs_copy(problem: Problem) -> bool:
@@ -116,8 +105,6 @@ class FusedKernel(Kernel):
             and problem.mask.additive,
         }
         reasons = super().refusals(problem, settings) + [reason for reason, holds in checks.items() if holds]
-        if not reasons and (flaw := _fp32_flaw(problem)) and _is_fused(problem, problem.heads):
-            reasons.append(flaw)
         if not (reasons or _is_small(problem) or _is_fused(problem, problem.heads)):
             reasons.append("it would build the whole score matrix")
         return reasons
@@ -142,7 +129,7 @@ class FusedKernel(Kernel):
         bare = not (copy or causal or problem.mask) and problem.group == 1 and scale == problem.head_dim**-0.5
 
         def without_autocast(tensors: Tensors) -> Result:
-            if not torch._C._is_any_autocast_enabled():
+            if not may_autocast():
                 return (stock_sdpa(tensors[0], tensors[1], tensors[2]), None) if bare else forward(tensors)
             with torch.autocast(problem.device.type, enabled=False):
                 return forward(tensors)

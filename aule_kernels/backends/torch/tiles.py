@@ -24,8 +24,6 @@ GPU_TILE_SCORES = 2**25
 MIN_ROWS = 64
 # Under a window, a taller tile spends most of its work outside the band.
 MAX_BANDED_ROWS = 512
-# A GPU's matrix library takes each sum in one run, and over more keys than this its rounding shows in fp32.
-MAX_SUMMED_KEYS = 1024
 
 Index = tuple[slice, ...]
 
@@ -123,11 +121,11 @@ def _softmax(problem: Problem, tensors: Tensors, tile: Tile, query: Tensor, key:
     may_be_blind = tensors.mask is not None or not all(ends)
     if not (with_lse or may_be_blind):
         return Softmax(weights, None, capped, keep)
-    peak = scores.amax(-1)
+    row_max = scores.amax(-1)
     # The largest weight is 1 over the row's sum.
-    lse = torch.where(peak == -math.inf, peak, peak - weights.amax(-1).log()) if with_lse else None
+    lse = torch.where(row_max == -math.inf, row_max, row_max - weights.amax(-1).log()) if with_lse else None
     if may_be_blind:
-        weights.masked_fill_(peak[..., None] == -math.inf, 0)
+        weights.masked_fill_(row_max[..., None] == -math.inf, 0)
     return Softmax(weights, lse, capped, keep)
 
 
@@ -140,13 +138,6 @@ def _full_precision(problem: Problem) -> contextlib.AbstractContextManager[objec
 def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Once, and not by every product. A GPU's matrix library also cannot index a very large stride."""
     return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
-
-
-def _weighted(problem: Problem, weights: Tensor, values: Tensor) -> Tensor:
-    if problem.dtype != torch.float32 or problem.device.type == "cpu":
-        return weights @ values
-    parts = map(torch.matmul, weights.split(MAX_SUMMED_KEYS, -1), values.split(MAX_SUMMED_KEYS, -2))
-    return functools.reduce(Tensor.add_, parts)
 
 
 def _forward(problem: Problem, tensors: Tensors) -> Result:
@@ -162,7 +153,7 @@ def _forward(problem: Problem, tensors: Tensors) -> Result:
                 lse[tile.of_queries] = tile_lse
             if keep is not None:
                 weights *= keep
-            out[tile.of_queries] = tile.per_head(_weighted(problem, tile.stacked(weights), values[tile.of_keys]))
+            out[tile.of_queries] = tile.per_head(tile.stacked(weights) @ values[tile.of_keys])
     return out, lse
 
 

@@ -9,7 +9,7 @@ import torch
 from aule_kernels.backends.base import Approximation, Backend, Backward, Forward, IsUsable, Kernel, Status
 from aule_kernels.backends.triton.card import Card, card_of, interpreting
 from aule_kernels.backends.triton.mode import EXACT, MIN_INT8_LENGTH, MIN_SPARSE_LENGTH, Dense, Mode, approximation
-from aule_kernels.backends.triton.portable.config import FEW_KEYS, has_lone_query
+from aule_kernels.backends.triton.portable.config import FEW_KEYS
 from aule_kernels.core.errors import summarise
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
@@ -57,7 +57,7 @@ class PortableKernel(Kernel):
         if applied := self.approximation(problem, settings).applied:
             length = (MIN_SPARSE_LENGTH if "sparse" in applied else MIN_INT8_LENGTH) + 37
             return length, length
-        return 1 if has_lone_query(problem) else 203, 77 if problem.keys <= FEW_KEYS else self.probe_keys
+        return 203, 77 if problem.keys <= FEW_KEYS else self.probe_keys
 
     def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
         from aule_kernels.backends.triton.portable import plan
@@ -148,11 +148,4 @@ class TritonBackend(Backend):
         return [reason] if reason else []
 
     def passed_over(self, problem: Problem, settings: Settings, is_usable: IsUsable) -> str | None:
-        if problem.device.type != "cuda":
-            return f"the tensors are on {problem.device.type}"
-        if problem.extras or problem.needs_lse or problem.deterministic:
-            return None
-        if problem.dtype == torch.float32 and not torch.version.hip:
-            too_wide = max(problem.head_dim, problem.value_dim) > (128 if problem.needs_grad else 256)
-            return "torch is faster on fp32 heads this wide" if too_wide else None
-        return None
+        return None if problem.device.type == "cuda" else f"the tensors are on {problem.device.type}"

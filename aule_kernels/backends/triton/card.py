@@ -16,6 +16,7 @@ class Card:
     arch: str  # "sm86", "gfx1100" or "interpreter"
     name: str = ""
     processors: int = 1
+    is_stand_in: bool = False  # another card runs this one's code
 
     @property
     def is_amd(self) -> bool:

@@ -1,11 +1,12 @@
 """The tensors that go in and out of every Triton backward pass."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from aule_kernels.backends.base import Upstream, new_lse, new_output
+from aule_kernels.backends.triton.arguments import FLOATS, Pointer
 from aule_kernels.core.problem import Problem, Strides, strides_like
 
 
@@ -14,12 +15,25 @@ class Geometry(NamedTuple):
     strides: Strides
 
 
-def gradient_geometry(problem: Problem) -> list[Geometry]:
-    """Of query, key and value."""
+class GradientGeometry(NamedTuple):
+    query: Geometry
+    key: Geometry
+    value: Geometry
+
+
+def gradient_geometry(problem: Problem) -> GradientGeometry:
     per_key = (problem.batch, problem.kv_heads, problem.keys)
     shapes = ((*problem.out_shape[:3], problem.head_dim), (*per_key, problem.head_dim), (*per_key, problem.value_dim))
     given = (problem.query_strides, problem.key_strides, problem.value_strides)
-    return [Geometry(shape, strides_like(strides, shape)) for shape, strides in zip(shapes, given, strict=True)]
+    return GradientGeometry(
+        *(Geometry(shape, strides_like(like, shape)) for shape, like in zip(shapes, given, strict=True))
+    )
+
+
+def upstream_argument(problem: Problem) -> Upstream:
+    data = Pointer(problem.dtype)
+    pointers: list[Any] = [data, FLOATS, data, FLOATS if problem.needs_lse else None]
+    return Upstream(*pointers)
 
 
 def prepare_upstream(problem: Problem) -> Callable[[Upstream], Upstream]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aule_kernels.core.problem import Problem
+from aule_kernels.platform.torch_private import current_gpu, empty_on_current_gpu
 
 Allocate = Callable[[], Tensor]
 
@@ -14,12 +15,10 @@ Allocate = Callable[[], Tensor]
 def allocator(device: torch.device, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Allocate:
     shape, strides = tuple(shape), tuple(strides)
     on_any_device = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    # Inductor's entry, which skips the argument parser and the dispatcher.
-    on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if device.type != "cuda" or on_current_device is None:
+    if device.type != "cuda":
         return on_any_device
-    index, current_device = device.index, torch._C._cuda_getDevice
-    return lambda: on_current_device(shape, strides, dtype) if current_device() == index else on_any_device()
+    gpu = device.index
+    return lambda: empty_on_current_gpu(shape, strides, dtype) if current_gpu() == gpu else on_any_device()
 
 
 def scratch_allocator(problem: Problem, length: int, dtype: torch.dtype = torch.float32) -> Allocate:

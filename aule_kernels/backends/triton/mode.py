@@ -1,11 +1,10 @@
 """How the dense kernels are asked for int8 or sparse attention, and which calls may have them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from aule_kernels.backends.base import Approximation, Result
+from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
 
@@ -15,6 +14,14 @@ MAX_HEAD_DIM = 128
 # Below these, the passes before the kernel cost more than they save.
 MIN_INT8_LENGTH = 1024
 MIN_SPARSE_LENGTH = 4096
+
+
+class Aids(NamedTuple):
+    """The tensors that a mode needs, beside the call's own."""
+
+    query_scales: Any = None  # (batch, heads, queries)
+    key_scales: Any = None  # (batch, key heads, key blocks)
+    lists: Any = None  # (batch, heads, query blocks, 2 + listed): two counts, then the key blocks
 
 
 class Mode(NamedTuple):
@@ -27,11 +34,11 @@ class Mode(NamedTuple):
     int8: bool = False
     listed: int = 0
 
-
-class Aids(NamedTuple):
-    query_scales: Tensor | None = None  # (batch, heads, queries)
-    key_scales: Tensor | None = None  # (batch, key heads, key blocks)
-    lists: Tensor | None = None  # (batch, heads, query blocks, 2 + listed): two counts, then the key blocks
+    @property
+    def aids(self) -> Aids:
+        """As a kernel's argument."""
+        scales = FLOATS if self.int8 else None
+        return Aids(scales, scales, INTEGERS if self.listed else None)
 
 
 EXACT, NO_AIDS = Mode(), Aids()

@@ -8,9 +8,10 @@ and the same description compiles for any card, present or not.
 import dataclasses
 import functools
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,45 +19,18 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.errors import OutOfResources
 
+from aule_kernels.backends.triton import cuda_driver, launch
+from aule_kernels.backends.triton.arguments import Path, Pointer, Wide, leaves, map_leaves, type_name, value_of
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.launch import Describe, Launch, launcher, prebuild
+from aule_kernels.backends.triton.launch import Launch
+from aule_kernels.backends.triton.triton_private import gluon_source_type
 
-_TYPE_NAMES = {
-    torch.bool: "u1",
-    torch.int8: "i8",
-    torch.uint8: "u8",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-}
 _compiled: dict[Hashable, Any] = {}
-_compile_lock = threading.Lock()
-
-
-@dataclasses.dataclass(frozen=True)
-class PerCall:
-    """An argument that is passed at each launch: a pointer or a tensor descriptor. Descriptors come first."""
-
-    type_name: str
-    divisor: int = 1
-    describe: Describe | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Wide:
-    """A 64-bit integer, of which the compiler knows only a divisor."""
-
-    value: int
-    divisor: int = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Constant:
-    value: Hashable
+_functions: dict[Hashable, Any] = {}
+_locks: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
+_interpreter_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,41 +45,6 @@ class _Fields:
         return tl.constexpr(getattr(self._config, name))
 
 
-class Layout(NamedTuple):
-    """The strides of a 4-D tensor, as kernels name them."""
-
-    batch: Any
-    head: Any
-    row: Any
-    column: Any
-
-
-def pointer(dtype: torch.dtype, aligned: bool = True) -> PerCall:
-    return PerCall(f"*{_TYPE_NAMES[dtype]}", 16 if aligned else 1)
-
-
-def descriptor(dtype: torch.dtype, block: Sequence[int], shared_layout: object, describe: Describe) -> PerCall:
-    return PerCall(f"tensordesc<{_TYPE_NAMES[dtype]}{list(block)},{shared_layout!r}>", describe=describe)
-
-
-def layout(strides: Sequence[int], dtype: torch.dtype, vectors: bool = True) -> Layout:
-    """Tell the compiler what it needs for 16-byte loads, where the strides allow them."""
-    vector = 16 // dtype.itemsize if vectors else 1
-    divisor = vector if strides[3] == 1 and all(stride % vector == 0 for stride in strides[:3]) else 1
-    batch, head, row = (Wide(stride, divisor) for stride in strides[:3])
-    return Layout(batch, head, row, Constant(1) if strides[3] == 1 else Wide(strides[3]))
-
-
-def _rebuilt(like: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
-    return type(like)(*items) if hasattr(like, "_fields") else tuple(items)
-
-
-def _values(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return _rebuilt(argument, [_values(item) for item in argument])
-    return argument.value if isinstance(argument, (Wide, Constant)) else argument
-
-
 def target_of(card: Card) -> GPUTarget:
     if card.is_amd:
         return GPUTarget("hip", card.arch, 64 if card.arch.startswith("gfx9") else 32)
@@ -114,67 +53,75 @@ def target_of(card: Card) -> GPUTarget:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """`per_call` describes the kernel's first arguments, None for one that is absent. `fixed` are the rest."""
+    """`arguments` describes each of the kernel's parameters by name. `options` are the compiler's."""
 
     kernel: Any
     blocks: int
-    per_call: Sequence[PerCall | None]
-    fixed: Sequence[Any]
+    arguments: Mapping[str, Any]
     options: Mapping[str, Any]
 
     @functools.cached_property
-    def _signature(self) -> tuple[tuple[Any, ...], dict[Any, Any], dict[Any, Any]]:
-        constants: dict[Any, Any] = {}
-        hints: dict[Any, Any] = {}
+    def ordered(self) -> dict[str, Any]:
+        """The arguments, in the kernel's own order."""
+        if wrong := set(self.arguments) ^ set(self.kernel.arg_names):
+            raise TypeError(f"{self.kernel.__name__}'s parameters and its arguments differ in {sorted(wrong)}")
+        return {name: self.arguments[name] for name in self.kernel.arg_names}
 
-        def type_of(argument: Any, path: tuple[int, ...]) -> Any:
-            if isinstance(argument, tuple):
-                return _rebuilt(argument, [type_of(item, (*path, i)) for i, item in enumerate(argument)])
-            if argument is None or isinstance(argument, Constant):
-                value = _values(argument)
+    @functools.cached_property
+    def _signature(self) -> tuple[dict[str, Any], dict[Path, Any], dict[Path, Any]]:
+        """The arguments' types, the values of the constant ones, and what is known of the others."""
+        constants, hints = {}, {}
+        # The innermost first: Triton 3.6 fixes a record's type when it sets one of its constants.
+        for path, argument in sorted(leaves(tuple(self.ordered.values())), key=lambda leaf: -len(leaf[0])):
+            if type_name(argument) == "constexpr":
+                value = value_of(argument)
                 constants[path] = _Fields(value) if dataclasses.is_dataclass(value) else value
-                return "constexpr"
-            if isinstance(argument, (PerCall, Wide)):
-                if argument.divisor > 1:
-                    hints[path] = [["tt.divisibility", argument.divisor]]
-                return argument.type_name if isinstance(argument, PerCall) else "i64"
-            return "fp32" if isinstance(argument, float) else "i32"
-
-        return type_of((*self.per_call, *self.fixed), ()), constants, hints
-
-    @property
-    def _named_types(self) -> dict[str, Any]:
-        return dict(zip(self.kernel.arg_names, self._signature[0], strict=True))
+            elif isinstance(argument, Pointer) and argument.aligned:
+                hints[path] = [["tt.divisibility", 16]]
+            elif isinstance(argument, Wide) and argument.divisor > 1:
+                hints[path] = [["tt.divisibility", argument.divisor]]
+        return {name: map_leaves(type_name, argument) for name, argument in self.ordered.items()}, constants, hints
 
     def compile(self, card: Card) -> Any:
-        _, constants, hints = self._signature
-        source_type = ASTSource
-        if self.kernel.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource
-
-            source_type = GluonASTSource
-        source = source_type(self.kernel, self._named_types, constants, hints)
-        # With its scale fused into the subtraction, a large score differs from itself as the row's peak,
-        # by enough to overflow. Kernels ask for a fused multiply-add where it is safe.
-        return triton.compile(source, target=target_of(card), options={"enable_fp_fusion": False, **self.options})
+        key = (self.kernel, card.arch, repr((self._signature, self.options)))
+        with _locks[key]:
+            if key not in _compiled:
+                source = (gluon_source_type() if self.kernel.is_gluon() else ASTSource)(self.kernel, *self._signature)
+                # With its scale fused into the subtraction, a large score differs from itself as the row's maximum,
+                # by enough to overflow. Kernels ask for a fused multiply-add where it is safe.
+                options = {"enable_fp_fusion": False, **self.options}
+                _compiled[key] = triton.compile(source, target=target_of(card), options=options)
+        return _compiled[key]
 
     def load(self, card: Card, device: torch.device) -> Launch:
-        """The function that launches it on `device`'s current stream, given the per-call arguments."""
-        fixed = _values(tuple(self.fixed))
+        """The function that launches it on `device`'s current stream."""
         if card.is_interpreter:
-            return functools.partial(self._interpret, fixed)
-        describers = [argument.describe for argument in self.per_call if argument and argument.describe]
-        key = (self.kernel, device, repr((self._signature, self.options)))
-        with _compile_lock, torch.cuda.device(device):
-            if key not in _compiled:
-                with ThreadPoolExecutor(1, "aule-build") as thread:  # if it fails, loading does that work, and says why
-                    thread.submit(prebuild, target_of(card).backend, self._named_types, len(describers))
-                    _compiled[key] = self.compile(card)
-            kernel = _compiled[key]
-            kernel[self.blocks, 1, 1]  # loads it, or raises OutOfResources
-        return launcher(kernel, self.blocks, device.index, describers, fixed)
+            return self._interpret
+        compiled = self.compile(card)
+        metadata = compiled.metadata
+        if metadata.shared > card.shared_memory:
+            raise OutOfResources(metadata.shared, card.shared_memory, "shared memory")
+        if card.is_amd:
+            return launch.through_triton(compiled, self.blocks, device.index, self.ordered)
+        with _locks[key := (compiled.hash, device)]:
+            if key not in _functions:
+                launch.check_parameters(compiled, self.ordered)
+                image = compiled.asm["ptx"].encode() if card.is_stand_in else compiled.asm["cubin"]
+                budget = card.shared_memory + 1024 if card.is_stand_in else None  # the driver keeps 1 KiB a block
+                _functions[key] = cuda_driver.load_function(device.index, image, metadata.name, metadata.shared, budget)
+        return launch.through_driver(_functions[key], metadata, self.blocks, device.index, self.ordered)
 
-    def _interpret(self, fixed: tuple[Any, ...], *arguments: Any) -> None:
+    def _interpret(self, **given: Any) -> None:
         # The interpreter patches triton.language while it runs, and computes with NumPy.
-        with _compile_lock, np.errstate(all="ignore"):
-            self.kernel[(self.blocks,)](*arguments, *fixed)
+        with _interpreter_lock, np.errstate(all="ignore"):
+            self.kernel[(self.blocks,)](*launch.positional(self.ordered)(given))
+
+
+def load_all(card: Card, device: torch.device, *programs: Program | None) -> list[Any]:
+    """The launch of each program, or None for None. They compile side by side."""
+
+    def load(program: Program | None) -> Launch | None:
+        return program and program.load(card, device)
+
+    with ThreadPoolExecutor(thread_name_prefix="aule-compile") as threads:
+        return list(threads.map(load, programs))

@@ -6,8 +6,6 @@ import sys
 import threading
 from collections.abc import Hashable, Sequence
 
-import torch
-
 from aule_kernels.backends.base import Backend, Forward, IsUsable, Kernel, Status
 from aule_kernels.backends.vulkan import variants
 from aule_kernels.backends.vulkan.adapter import Adapter, pick
@@ -84,8 +82,6 @@ class ScalarKernel(Kernel):
     may_crash = True
 
     def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
-        if problem.dtype == torch.float32:
-            return 75 if variants.is_compensated(problem) else 203, 461
         return 203, 77 if problem.keys <= variants.FEW_KEYS else 461
 
     def variant(self, problem: Problem, adapter: Adapter) -> variants.Variant | None:

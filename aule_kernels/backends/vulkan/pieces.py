@@ -25,6 +25,17 @@ class Region(NamedTuple):
         return math.prod(self.shape) * self.itemsize
 
 
+class Regions(NamedTuple):
+    """In the order of the shaders' bindings."""
+
+    query: Region
+    key: Region
+    value: Region
+    mask: Region
+    out: Region
+    stats: Region
+
+
 class Submit(NamedTuple):
     constants: bytes
     workgroups: int
@@ -33,19 +44,19 @@ class Submit(NamedTuple):
 class Piece(NamedTuple):
     of_queries: tuple[slice, slice, slice]
     of_keys: tuple[slice, slice, slice]
-    regions: tuple[Region, ...]  # in the order of the bindings: query, key, value and mask; output and stats
+    regions: Regions
     submits: tuple[Submit, ...]
 
     @property
     def input_bytes(self) -> int:
-        return self.regions[4].offset
+        return self.regions.out.offset
 
     @property
     def total_bytes(self) -> int:
-        return self.regions[5].offset + self.regions[5].size
+        return self.regions.stats.offset + self.regions.stats.size
 
 
-def _regions(problem: Problem, entries: int, heads: int, rows: int, keys: int) -> tuple[Region, ...]:
+def _regions(problem: Problem, entries: int, heads: int, rows: int, keys: int) -> Regions:
     depth, width, itemsize = padded(problem.head_dim), padded(problem.value_dim), problem.dtype.itemsize
     per_query, per_key = (entries, heads, rows), (entries, -(-heads // problem.group), keys)
     mask_shape: tuple[int, ...] = (1,)
@@ -64,7 +75,7 @@ def _regions(problem: Problem, entries: int, heads: int, rows: int, keys: int) -
     for index, shape in enumerate(shapes):
         regions.append(Region(offset, shape, itemsize if index < 3 else 4))
         offset += padded(regions[-1].size, ALIGNMENT)
-    return tuple(regions)
+    return Regions(*regions)
 
 
 def _flops_per_key(problem: Problem, variant: Variant) -> int:
@@ -77,7 +88,7 @@ def _piece_size(problem: Problem, variant: Variant, adapter: Adapter, wanted: in
     size = [problem.batch, problem.heads, problem.queries, min(problem.keys, most_keys)]
 
     def above(limit: int) -> bool:
-        last = _regions(problem, *size)[5]
+        last = _regions(problem, *size).stats
         return last.offset + last.size > limit
 
     while above(wanted) and size[0] > 1:
@@ -92,11 +103,9 @@ def _piece_size(problem: Problem, variant: Variant, adapter: Adapter, wanted: in
     return size
 
 
-def _submits(
-    problem: Problem, variant: Variant, adapter: Adapter, regions: tuple[Region, ...], shift: int
-) -> tuple[Submit, ...]:
-    (entries, heads, rows, _), (_, kv_heads, keys, _) = regions[0].shape, regions[1].shape
-    mask = regions[3].shape
+def _submits(problem: Problem, variant: Variant, adapter: Adapter, regions: Regions, shift: int) -> tuple[Submit, ...]:
+    (entries, heads, rows, _), (_, kv_heads, keys, _) = regions.query.shape, regions.key.shape
+    mask = regions.mask.shape
     mask_strides = [math.prod(mask[i + 1 :]) if len(mask) > 1 and mask[i] > 1 else 0 for i in range(3)]
     row_blocks = -(-rows // variant.rows)
     call = (row_blocks, heads, heads // kv_heads, rows, keys, shift, problem.scale, *mask_strides)

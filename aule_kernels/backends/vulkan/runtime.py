@@ -50,7 +50,7 @@ class Runtime:
 
     def run(self, variant: Variant, pieces: list[Piece], problem: Problem, tensors: Tensors) -> Result:
         pipeline, shared_with = self.device.pipeline(variant), self.shared_with(problem.device)
-        results = _Results(problem, split_keys=pieces[0].regions[1].shape[2] < problem.keys)
+        results = _Results(problem, split_keys=pieces[0].regions.key.shape[2] < problem.keys)
         in_flight: deque[tuple[Slot, Piece]] = deque()
         if self._last_read is not None:  # perhaps on another stream
             self._last_read.synchronize()
@@ -96,7 +96,7 @@ def write_inputs(slot: Slot, piece: Piece, problem: Problem, tensors: Tensors) -
             target[..., columns:] = 0
         target[..., :columns] = tensor[index].detach().to(target.device)
     if tensors.mask is not None:
-        target = slot.view(piece.regions[3], torch.float32)
+        target = slot.view(piece.regions.mask, torch.float32)
         mask = tensors.mask.detach().expand(*problem.out_shape[:3], problem.keys)[(*piece.of_queries, piece.of_keys[2])]
         mask = mask[tuple(map(slice, target.shape))].to(target.device)
         if mask.dtype == torch.bool:
@@ -118,9 +118,9 @@ class _Results:
     def collect(self, slot: Slot, piece: Piece) -> None:
         slot.wait()
         here, device = piece.of_queries, self.problem.device
-        out = slot.view(piece.regions[4], torch.float32)[..., : self.problem.value_dim].to(device)
+        out = slot.view(piece.regions.out, torch.float32)[..., : self.problem.value_dim].to(device)
         if self.stats is not None:
-            stats = slot.view(piece.regions[5], torch.float32).to(device)
+            stats = slot.view(piece.regions.stats, torch.float32).to(device)
             if piece.of_keys[2].start > 0:
                 out, stats = _merged(self.sums[here], self.stats[here], out, stats)
             self.stats[here] = stats
@@ -132,12 +132,12 @@ class _Results:
 
 
 def _merged(out: Tensor, stats: Tensor, other_out: Tensor, other_stats: Tensor) -> tuple[Tensor, Tensor]:
-    reference = torch.maximum(stats[..., :1], other_stats[..., :1])
-    weight, other_weight = ((each[..., :1] - reference).exp() * each[..., 1:] for each in (stats, other_stats))
-    total = weight + other_weight
-    return (out * weight + other_out * other_weight) / total.masked_fill(total == 0, 1), torch.cat(
-        [reference, total], -1
-    )
+    """The last dimension of `stats` holds a row's maximum, then its sum."""
+    row_max = torch.maximum(stats[..., :1], other_stats[..., :1])
+    weight, other_weight = ((each[..., :1] - row_max).exp() * each[..., 1:] for each in (stats, other_stats))
+    row_sum = weight + other_weight
+    merged = (out * weight + other_out * other_weight) / row_sum.masked_fill(row_sum == 0, 1)
+    return merged, torch.cat([row_max, row_sum], -1)
 
 
 _runtimes: dict[Adapter, Runtime] = {}

@@ -10,8 +10,6 @@ from aule_kernels.core.problem import Problem, dtype_name
 BINDINGS = 6
 CALL_FORMAT = "<6Iif3I"  # the push constants in common.glsl
 FEW_KEYS = 128
-FEW_QUERIES = 128
-FEW_SCORES = 2**16
 
 _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Timed on an H100. Wide heads leave no registers for prefetching keys, and more keys share each chunk of queries.
@@ -36,12 +34,6 @@ def _common(problem: Problem, invocations: int, keys: int) -> tuple[int, ...]:
     return invocations, depth, width, keys, problem.mask is not None, problem.causal
 
 
-def is_compensated(problem: Problem) -> bool:
-    """torch splits the sums of so small a product, and in fp32 rounds a score less than one running sum does."""
-    small = problem.queries <= FEW_QUERIES or problem.queries * problem.keys <= FEW_SCORES
-    return problem.dtype == torch.float32 and small
-
-
 def scalar_variant(problem: Problem, keys: int, max_chunk: int, value_vectors: int, prefetch: bool = True) -> Variant:
     depth_vectors, width_vectors = padded(problem.head_dim) // 4, padded(problem.value_dim) // 4
     chunk = max(size for size in range(2, max_chunk + 1, 2) if depth_vectors % size == 0)
@@ -49,15 +41,7 @@ def scalar_variant(problem: Problem, keys: int, max_chunk: int, value_vectors: i
     own_columns = -(-width_vectors // (8 * slices))
     value_keys = max(size for size in (4, 8, 16, 32) if size * 8 * own_columns <= value_vectors)
     vectors = max((64 + keys) * (chunk + 1), keys * 17 + value_keys * 8 * own_columns)
-    own = (
-        _SCALAR_DTYPES.index(problem.dtype),
-        chunk,
-        value_keys,
-        own_columns,
-        vectors,
-        prefetch,
-        is_compensated(problem),
-    )
+    own = (_SCALAR_DTYPES.index(problem.dtype), chunk, value_keys, own_columns, vectors, prefetch)
     return Variant("scalar", (*_common(problem, 128, keys), *own), 64, slices, 0, 16 * (vectors + 128))
 
 

@@ -11,22 +11,16 @@ from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Options, Tensors, needs_grad
 from aule_kernels.core.settings import Layer
 from aule_kernels.dispatch.ops import attend
-
-
-def _template() -> Any:
-    from diffusers.models import attention_dispatch
-
-    return getattr(attention_dispatch, "_templated_context_parallel_attention", None)
+from aule_kernels.integrations.diffusers import diffusers_private
 
 
 def can_run(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """The template is private to diffusers, and its backward pass is diffusers' own."""
-    return _template() is not None and not needs_grad(Tensors(query, key, value))
+    return diffusers_private.context_parallel_template() is not None and not needs_grad(Tensors(query, key, value))
 
 
 def _shard_attention(
     layer: Layer,
-    ctx: object,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -36,8 +30,6 @@ def _shard_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
-    _save_ctx: bool = True,
-    _parallel_config: object = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     # Collectives return wrappers whose data has yet to arrive.
     arrived = (tensor.wait() if hasattr(tensor, "wait") else tensor for tensor in (query, key, value))
@@ -66,16 +58,13 @@ def attention(
     if mask is not None and config.context_parallel_config.ring_degree > 1:
         # Every rank must reach the same verdict, or the others would wait for it for ever.
         hides = (~mask if mask.dtype == torch.bool else mask != 0).any().int()
-        torch.distributed.all_reduce(hides, group=config.context_parallel_config._flattened_mesh.get_group())
+        torch.distributed.all_reduce(hides, group=diffusers_private.context_parallel_group(config))
         if hides:
             raise UnsupportedError(
                 "diffusers' ring attention does not pass the mask round with the keys, so a padded prompt would "
                 "give a wrong result. Use ulysses_degree instead, or prompts without padding."
             )
         mask = None
-    return _template()(
-        *(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa),
-        forward_op=functools.partial(_shard_attention, layer),
-        backward_op=None,
-        _parallel_config=config,
-    )
+    options = (dropout_p, is_causal, scale, enable_gqa)
+    attend_shard = functools.partial(_shard_attention, layer)
+    return diffusers_private.attend_in_parallel(attend_shard, config, query, key, value, mask, *options)

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aule_kernels.api.sdpa import sdpa
-from aule_kernels.backends.torch import stock_sdpa
 from aule_kernels.core.errors import say_once
 from aule_kernels.core.settings import Layer
 from aule_kernels.integrations.diffusers import parallel
+from aule_kernels.platform.torch_private import stock_sdpa
 
 Function = Callable[..., Any]
 

@@ -1,14 +1,17 @@
 """Where a denoiser is in its run, so that approximations can leave the first steps exact."""
 
 import inspect
+import logging
 import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
+from aule_kernels.core.errors import say_once
 from aule_kernels.core.scope import current_scope, set_exact
 from aule_kernels.core.settings import NO_LAYER, Layer, resolve
+from aule_kernels.integrations.diffusers import diffusers_private
 
 _STATE = "_aule_steps"
 TRAINING_STEPS = 1000
@@ -72,12 +75,13 @@ def watch_steps(model: nn.Module, layer: Layer, pipe: object = None) -> bool:
 
 
 def watch_calling_model(layer: Layer) -> None:
-    """A processor is shown only its own layer, so the model is found in the call to `set_attn_processor`."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "set_attn_processor":
-        frame = frame.f_back
-    if frame is not None and isinstance(model := frame.f_locals.get("self"), nn.Module):
-        watch_steps(model, layer)
+    """A processor is shown only its own layer, so its model is found among the callers."""
+    models = (caller for caller in diffusers_private.callers() if isinstance(caller, nn.Module))
+    if not any(watch_steps(model, layer) for model in models) and resolve(layer).approximations:
+        remedy = "For approximate_range to hold, call aule_kernels.enable(pipe) instead."
+        say_once(
+            logging.WARNING, f"AuleProcessor found no model with a timestep, so every step is approximate. {remedy}"
+        )
 
 
 def forget_steps(model: nn.Module) -> None:

@@ -4,21 +4,12 @@ import functools
 import inspect
 from typing import Any
 
-import torch
-
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.settings import Layer
+from aule_kernels.integrations.diffusers import diffusers_private
 from aule_kernels.integrations.diffusers.routes import rebound, run_watched
 
 _ORIGINAL = "_aule_original"
-
-
-def _scores_are_skipped() -> bool:
-    """Layer skipping watches for torch's SDPA, to return the values in its place. It must see the call."""
-    for index in range(torch._C._len_torch_function_stack()):
-        if type(torch._C._get_function_stack_at(index)).__name__ == "AttentionScoreSkipFunctionMode":
-            return True
-    return False
 
 
 @functools.cache
@@ -27,7 +18,7 @@ def _twin_class(owner: type, layer: Layer) -> type:
 
     @functools.wraps(stock)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _scores_are_skipped():
+        if diffusers_private.scores_may_be_skipped():
             return stock(self, *args, **kwargs)
         if fast is not None:
             return fast(self, *args, **kwargs)

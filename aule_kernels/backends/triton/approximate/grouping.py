@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.triton.approximate import kernels, tree
-from aule_kernels.backends.triton.approximate.operands import operands_of
+from aule_kernels.backends.triton.approximate.operands import Operand, operands_of
+from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer, constants
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.program import Constant, Program, layout, pointer
+from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.core.problem import Problem
 
 SAMPLES = 2048
@@ -37,47 +38,48 @@ def _leaf_count() -> int:
 
 def programs(problem: Problem, card: Card) -> Programs:
     query, key, _ = operands_of(problem)
-    floats, halves, order = pointer(torch.float32), pointer(torch.bfloat16), pointer(torch.int32)
+    halves, data = Pointer(torch.bfloat16), Pointer(problem.dtype)
     heads, twigs = problem.batch * (problem.heads + problem.kv_heads), SAMPLES // tree.TWIG.value
-    sizes = [Constant(query.depth), Constant(SAMPLES)]
-    constants = [*sizes, Constant(card.is_interpreter)]
     options = {"num_warps": 8, "num_stages": 3 if card.is_hopper else 1}
-    sample = [
-        Program(
-            tree.sample,
-            side.shape[0] * side.shape[1] * SAMPLES // tree.ROWS.value,
-            [pointer(side.dtype, side.aligned), halves, floats, order],
-            [layout(side.strides, side.dtype), *side.shape[1:3], Constant(side.shape[3]), *sizes],
-            options,
-        )
-        for side in (query, key)
-    ]
-    sides = [problem.batch * problem.heads, problem.group]
-    metric = Program(tree.metric, heads, [halves, floats, halves], [*sides, *constants], options)
-    # Its loads go through the order, which takes two stages a tile; and two thread blocks must fit a processor.
-    indirect = options | {"num_stages": 5, "maxnreg": 128} if card.is_hopper else options
-    split = [
-        Program(tree.split, heads << level, [halves, halves, order, floats], [SAMPLES >> level, *constants], indirect)
-        for level in range(twigs.bit_length() - 1)
-    ]
-    per_call = [halves, halves, order, floats, pointer(problem.dtype), floats]
-    leaves = Program(tree.leaves, heads * twigs, per_call, constants, options)
-    labelling = [pointer(problem.dtype), floats, pointer(torch.uint8, aligned=False)]
-    label = [
-        side.program(kernels.nearest, labelling, _leaf_count(), card.is_interpreter, rows=LABELLED_ROWS)
-        for side in (query, key)
-    ]
-    return Programs(sample, [metric], split, [leaves], label)
+    samples = {"Samples": halves, **constants(DEPTH=query.depth, SAMPLES=SAMPLES)}
+    interpreted = constants(INTERPRETED=card.is_interpreter)
+    in_metric = {**samples, "Metrics": halves, **interpreted}
+
+    def sample(side: Operand) -> Program:
+        batch, side_heads, length, width = side.shape
+        tokens = {"Tokens": Pointer(side.dtype, side.aligned), "layout": side.layout, **constants(DIM=width)}
+        arguments = {**tokens, **samples, "Centres": FLOATS, "Order": INTEGERS, "heads": side_heads, "length": length}
+        return Program(tree.sample, batch * side_heads * SAMPLES // tree.ROWS.value, arguments, options)
+
+    def split(level: int) -> Program:
+        arguments = {**in_metric, "Order": INTEGERS, "Projections": FLOATS, "size": SAMPLES >> level}
+        # Its loads go through the order, which takes two stages a tile; and two thread blocks must fit a processor.
+        indirect = {"num_stages": 5, "maxnreg": 128} if card.is_hopper else {}
+        return Program(tree.split, heads << level, arguments, options | indirect)
+
+    def label(side: Operand) -> Program:
+        outputs = {"Axes": data, "Offsets": FLOATS, "Labels": Pointer(torch.uint8, aligned=False)}
+        return side.program(kernels.nearest, LABELLED_ROWS, **outputs, **constants(LEAVES=_leaf_count()), **interpreted)
+
+    for_metric = {"Centres": FLOATS, "query_heads": problem.batch * problem.heads, "group": problem.group}
+    for_leaves = {"Order": INTEGERS, "Centres": FLOATS, "Axes": data, "Offsets": FLOATS}
+    return Programs(
+        sample=[sample(query), sample(key)],
+        metric=[Program(tree.metric, heads, in_metric | for_metric, options)],
+        split=[split(level) for level in range(twigs.bit_length() - 1)],
+        leaves=[Program(tree.leaves, heads * twigs, in_metric | for_leaves, options)],
+        label=[label(query), label(key)],
+    )
 
 
 def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
     """From query and key to the order of each, (batch * heads, length), and a point near the keys' mean."""
-    device, depth = problem.device, operands_of(problem)[0].depth
+    device, depth = problem.device, operands_of(problem).query.depth
     samplers, (metric,), splits, (leaves,), labellers = (
-        [program.load(card, device) for program in stage] for stage in programs(problem, card)
+        load_all(card, device, *stage) for stage in programs(problem, card)
     )
     query_heads = problem.batch * problem.heads
-    sides = (slice(query_heads), slice(query_heads, None))
+    of_queries, of_keys = sides = (slice(query_heads), slice(query_heads, None))
 
     def per_head(dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(query_heads + problem.batch * problem.kv_heads, *shape, dtype=dtype, device=device)
@@ -86,17 +88,17 @@ def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Te
         samples, order = per_head(torch.bfloat16, SAMPLES, depth), per_head(torch.int32, SAMPLES)
         centres, metrics = per_head(torch.float32, depth), per_head(torch.bfloat16, depth, depth)
         for sample, tokens, own in zip(samplers, (query, key), sides, strict=True):
-            sample(tokens, samples[own], centres[own], order[own])
-        metric(samples, centres, metrics)
+            sample(Tokens=tokens, Samples=samples[own], Centres=centres[own], Order=order[own])
+        metric(Samples=samples, Centres=centres, Metrics=metrics)
         projections = per_head(torch.float32, SAMPLES)
         for split in splits:
-            split(samples, metrics, order, projections)
+            split(Samples=samples, Metrics=metrics, Order=order, Projections=projections)
         axes, offsets = per_head(problem.dtype, _leaf_count(), depth), per_head(torch.float32, _leaf_count())
-        leaves(samples, metrics, order, centres, axes, offsets)
+        leaves(Samples=samples, Metrics=metrics, Order=order, Centres=centres, Axes=axes, Offsets=offsets)
         labels = per_head(torch.uint8, problem.keys)
         for label, tokens, own in zip(labellers, (query, key), sides, strict=True):
-            label(tokens, axes[own], offsets[own], labels[own])
+            label(Tokens=tokens, Axes=axes[own], Offsets=offsets[own], Labels=labels[own])
         orders = labels.argsort(dim=1, stable=True)
-        return orders[sides[0]], orders[sides[1]], centres[sides[1]]
+        return orders[of_queries], orders[of_keys], centres[of_keys]
 
     return group

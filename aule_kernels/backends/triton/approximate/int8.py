@@ -9,9 +9,10 @@ import triton
 from aule_kernels.backends.base import Result
 from aule_kernels.backends.triton.approximate import kernels
 from aule_kernels.backends.triton.approximate.operands import Operand, dense_strides, operands_of
+from aule_kernels.backends.triton.arguments import FLOATS, Pointer, layout
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import KEY_BLOCK, Aids, Dense, Mode
-from aule_kernels.backends.triton.program import Program, layout, pointer
+from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.core.problem import Problem, Strides, Tensors, strides_like
 
 Prepare = Callable[[Problem, Card, Mode], Dense]
@@ -20,9 +21,14 @@ CENTRE_SAMPLES = 512  # any vector near the keys' mean serves as well as the mea
 
 
 def program(source: Operand, target: Strides, scale_stride: int, centred: bool) -> Program:
-    floats = pointer(torch.float32)
-    others = [floats if centred else None, pointer(torch.int8), floats]
-    return source.program(kernels.quantise, others, before=[layout(target, torch.int8), scale_stride])
+    return source.program(
+        kernels.quantise,
+        Centres=FLOATS if centred else None,
+        Target=Pointer(torch.int8),
+        Scales=FLOATS,
+        target_layout=layout(target, torch.int8),
+        scale_stride=scale_stride,
+    )
 
 
 def programs(problem: Problem) -> list[Program]:
@@ -46,7 +52,7 @@ def quantised(problem: Problem) -> Problem:
 
 def prepare(dense: Prepare, problem: Problem, card: Card) -> Dense:
     device, inner = problem.device, quantised(problem)
-    quantise_query, quantise_key = (each.load(card, device) for each in programs(problem))
+    quantise_query, quantise_key = load_all(card, device, *programs(problem))
     attend = dense(inner, card, Mode(int8=True))
     key_blocks = (problem.batch, problem.kv_heads, triton.cdiv(problem.keys, KEY_BLOCK))
 
@@ -58,10 +64,10 @@ def prepare(dense: Prepare, problem: Problem, card: Card) -> Dense:
         query_scales, key_scales = (
             torch.empty(s, dtype=torch.float32, device=device) for s in (query.shape[:3], key_blocks)
         )
-        quantise_query(tensors.query, None, query, query_scales)
+        quantise_query(Tokens=tensors.query, Target=query, Scales=query_scales)
         centres = tensors.key[:, :, :: problem.keys // CENTRE_SAMPLES | 1].mean(2, dtype=torch.float32)
         centres = torch.nn.functional.pad(centres, (0, inner.head_dim - problem.head_dim)).contiguous()
-        quantise_key(tensors.key, centres, key, key_scales)
+        quantise_key(Tokens=tensors.key, Centres=centres, Target=key, Scales=key_scales)
         return attend(tensors._replace(query=query, key=key), Aids(query_scales, key_scales))
 
     return run

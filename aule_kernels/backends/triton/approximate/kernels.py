@@ -59,11 +59,11 @@ def _to_steps(values, SHARED: tl.constexpr):
 
 @triton.jit
 def quantise(
-    Source, Centres, Target, Scales, layout, target_layout, scale_stride, heads, length,
+    Tokens, Centres, Target, Scales, layout, target_layout, scale_stride, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Queries get a scale each. Keys come with a centre, and share a scale by the block."""
-    head, Head, block, rows = _find_rows(Source, layout, heads, length, ROWS)
+    head, Head, block, rows = _find_rows(Tokens, layout, heads, length, ROWS)
     inside = rows < length
     values = load_rows(Head, layout, rows, inside, DIM, DEPTH).to(tl.float32)
     if Centres is not None:
@@ -78,12 +78,12 @@ def quantise(
 
 @triton.jit
 def nearest(
-    Source, Axes, Offsets, Labels, layout, heads, length,
+    Tokens, Axes, Offsets, Labels, layout, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, LEAVES: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
     """Label each token with the leaf for which token . axis + offset is largest."""
     STEP: tl.constexpr = 64
-    head, Head, block, _ = _find_rows(Source, layout, heads, length, ROWS)
+    head, Head, block, _ = _find_rows(Tokens, layout, heads, length, ROWS)
     leaves = tl.arange(0, LEAVES)
     axes = tl.load(Axes + (head * LEAVES + leaves[:, None]) * DEPTH + tl.arange(0, DEPTH)[None, :])
     offsets = tl.load(Offsets + head * LEAVES + leaves)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from aule_kernels.backends.triton.arguments import Layout, Pointer, constants, layout
 from aule_kernels.backends.triton.mode import KEY_BLOCK
-from aule_kernels.backends.triton.program import Constant, PerCall, Program, layout, pointer
+from aule_kernels.backends.triton.program import Program
 from aule_kernels.core.problem import Problem, Strides
 
 ROWS = KEY_BLOCK
@@ -24,28 +25,31 @@ class Operand(NamedTuple):
         """Its columns, padded for the tensor cores."""
         return max(int(triton.next_power_of_2(self.shape[3])), 64)
 
-    def program(
-        self, kernel: Any, others: Sequence[PerCall | None], *fixed: Any, before: Sequence[Any] = (), rows: int = ROWS
-    ) -> Program:
-        """For a kernel whose arguments are the tensor, `others`, its layout, `before`, its sizes and `fixed`."""
+    @property
+    def layout(self) -> Layout:
+        return layout(self.strides, self.dtype)
+
+    def program(self, kernel: Any, rows: int = ROWS, **others: Any) -> Program:
+        """For a kernel that takes this tensor as `Tokens`, with a thread block for each `rows` of them."""
         batch, heads, length, width = self.shape
-        sizes = (heads, length, Constant(width), Constant(self.depth), Constant(rows))
-        return Program(
-            kernel,
-            batch * heads * triton.cdiv(length, rows),
-            [pointer(self.dtype, self.aligned), *others],
-            [layout(self.strides, self.dtype), *before, *sizes, *map(Constant, fixed)],
-            {"num_warps": 4},
-        )
+        own = {"Tokens": Pointer(self.dtype, self.aligned), "layout": self.layout, "heads": heads, "length": length}
+        arguments = own | constants(DIM=width, DEPTH=self.depth, ROWS=rows) | others
+        return Program(kernel, batch * heads * triton.cdiv(length, rows), arguments, {"num_warps": 4})
+
+
+class Operands(NamedTuple):
+    query: Operand
+    key: Operand
+    value: Operand
 
 
 def dense_strides(shape: Sequence[int]) -> Strides:
     return shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1
 
 
-def operands_of(problem: Problem) -> tuple[Operand, Operand, Operand]:
+def operands_of(problem: Problem) -> Operands:
     batch, kv_heads, keys, kind = problem.batch, problem.kv_heads, problem.keys, (problem.dtype, problem.aligned)
-    return (
+    return Operands(
         Operand((batch, problem.heads, problem.queries, problem.head_dim), problem.query_strides, *kind),
         Operand((batch, kv_heads, keys, problem.head_dim), problem.key_strides, *kind),
         Operand((batch, kv_heads, keys, problem.value_dim), problem.value_strides, *kind),

@@ -39,16 +39,17 @@ def weigh(
     queries = (tl.load(Queries, real[:, None] & (columns < DIM), 0.0) * scale).to(tl.bfloat16)
     Keys = KeyPools + head // group * key_pools * DIM
 
-    peak, total = tl.full([BLOCKS * SLOTS], -float("inf"), tl.float32), tl.zeros([BLOCKS * SLOTS], tl.float32)
+    row_max, row_sum = tl.full([BLOCKS * SLOTS], -float("inf"), tl.float32), tl.zeros([BLOCKS * SLOTS], tl.float32)
     for first in range(0, key_pools, POOLS):
         scores = _pool_scores(queries, Keys, first, key_pools, DIM, POOLS, INTERPRETED)
-        raised = tl.maximum(peak, tl.max(scores, 1))
-        peak, total = raised, total * tl.exp2(peak - raised) + tl.sum(tl.exp2(scores - raised[:, None]), 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(tl.exp2(scores - new_max[:, None]), 1)
+        row_max = new_max
 
-    factors, rows = tl.where(real, 1 / total, 0.0), first_block + tl.arange(0, BLOCKS)[:, None]
+    factors, rows = tl.where(real, 1 / row_sum, 0.0), first_block + tl.arange(0, BLOCKS)[:, None]
     for first in range(0, blocks * PER_KEY_BLOCK, POOLS):
         scores = _pool_scores(queries, Keys, first, key_pools, DIM, POOLS, INTERPRETED)
-        shares = tl.exp2(scores - peak[:, None]) * factors[:, None]
+        shares = tl.exp2(scores - row_max[:, None]) * factors[:, None]
         shares = tl.sum(shares.reshape(BLOCKS * SLOTS, POOLS // PER_KEY_BLOCK, PER_KEY_BLOCK), 2)
         shares = tl.sum(shares.reshape(BLOCKS, SLOTS, POOLS // PER_KEY_BLOCK), 1)
         own = first // PER_KEY_BLOCK + tl.arange(0, POOLS // PER_KEY_BLOCK)[None, :]

@@ -7,7 +7,7 @@ bias: the log of the block's size, or -inf for a block that is exact. Keys that 
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,10 +16,11 @@ from torch import Tensor
 from aule_kernels.backends.base import Result, new_output
 from aule_kernels.backends.triton.approximate import grouping, int8, kernels, ranking
 from aule_kernels.backends.triton.approximate.int8 import Prepare
-from aule_kernels.backends.triton.approximate.operands import Operand, dense_strides, operands_of
+from aule_kernels.backends.triton.approximate.operands import Operand, Operands, dense_strides, operands_of
+from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer, constants, layout
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import KEY_BLOCK, QUERY_BLOCK, Aids, Dense, Mode
-from aule_kernels.backends.triton.program import Constant, Program, layout, pointer
+from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.core.problem import Mask, Problem, Tensors
 
 # Importance is judged between small pools, so that a few unusual tokens, such as text among pixels, get a vote.
@@ -53,14 +54,14 @@ def _padded(operand: Operand, length: int, quantised: bool = False) -> Operand:
     return Operand(shape, dense_strides((*shape[:3], pitch)), torch.int8 if quantised else operand.dtype)
 
 
-def _sorted(problem: Problem, geometry: Geometry, quantised: bool) -> tuple[Operand, Operand, Operand]:
+def _sorted(problem: Problem, geometry: Geometry, quantised: bool) -> Operands:
     (query, key, value), keys = operands_of(problem), geometry.front + geometry.blocks * KEY_BLOCK
-    return _padded(query, problem.queries, quantised), _padded(key, keys, quantised), _padded(value, keys)
+    return Operands(_padded(query, problem.queries, quantised), _padded(key, keys, quantised), _padded(value, keys))
 
 
 def _key_front(problem: Problem, geometry: Geometry) -> Operand:
     """Where the front waits, in 16 bits, for the scales that its blocks share."""
-    return _padded(operands_of(problem)[1], geometry.front)
+    return _padded(operands_of(problem).key, geometry.front)
 
 
 def listed(problem: Problem, geometry: Geometry, quantised: bool) -> Problem:
@@ -79,61 +80,82 @@ def listed(problem: Problem, geometry: Geometry, quantised: bool) -> Problem:
     )
 
 
-def sorting_programs(problem: Problem, geometry: Geometry, card: Card, quantised: bool) -> list[Program]:
-    """They sort query, key and value, and put the output back. In int8, one more quantises the keys' front."""
-    (query, key, value), targets = operands_of(problem), _sorted(problem, geometry, quantised)
-    front = _key_front(problem, geometry) if quantised else targets[1]
-    of_query, of_key, of_value, of_front = (layout(each.strides, each.dtype) for each in (*targets, front))
-    order, data, floats = pointer(torch.int64, aligned=False), pointer(problem.dtype), pointer(torch.float32)
-    scored, scales = pointer(targets[0].dtype), floats if quantised else None
-    for_query, for_value = [order, scored, scales, floats], [order, data, data, None, None, None]
-    for_key = [order, scored, data, floats, scales, pointer(torch.bfloat16)]
+class Sorters(NamedTuple):
+    query: Program
+    key: Program
+    value: Program
+    put_back: Program  # the output, in the queries' first order
+    quantise_front: Program | None
+
+
+def sorting_programs(problem: Problem, geometry: Geometry, card: Card, quantised: bool) -> Sorters:
+    given, targets = operands_of(problem), _sorted(problem, geometry, quantised)
+    front = _key_front(problem, geometry) if quantised else targets.key
+    order, data = Pointer(torch.int64, aligned=False), Pointer(problem.dtype)
+    scales = FLOATS if quantised else None
+
+    def into(target: Operand, pool: int) -> dict[str, Any]:
+        sorted_tokens = {"Order": order, "Sorted": Pointer(target.dtype), "sorted_layout": target.layout}
+        return sorted_tokens | constants(POOL=pool, INTERPRETED=card.is_interpreter)
+
+    for_query = into(targets.query, QUERY_POOL) | {"Scales": scales, "Pools": FLOATS}
+    for_key = into(targets.key, KEY_POOL) | {"Centres": FLOATS, "Scales": scales, "Pools": Pointer(torch.bfloat16)}
+    for_value = into(targets.value, KEY_BLOCK) | {"Centres": None, "Scales": None, "Pools": None}
     out = Operand(problem.out_shape, problem.out_strides, problem.dtype)
-    programs = [
-        query.program(kernels.sort_queries, for_query, QUERY_POOL, card.is_interpreter, before=[of_query]),
-        key.program(kernels.sort_keys, for_key, KEY_POOL, card.is_interpreter, before=[of_key, of_front]),
-        value.program(kernels.sort_keys, for_value, KEY_BLOCK, card.is_interpreter, before=[of_value, of_value]),
-        out.program(kernels.put_back, [order, data], before=[layout(dense_strides(out.shape), out.dtype)]),
-    ]
-    if quantised:
-        filled = front._replace(shape=(*front.shape[:2], geometry.blocks + geometry.leftover, front.shape[3]))
-        programs.append(int8.program(filled, targets[1].strides, targets[1].shape[2] // KEY_BLOCK, centred=True))
-    return programs
+    filled = front._replace(shape=(*front.shape[:2], geometry.blocks + geometry.leftover, front.shape[3]))
+    key_blocks = targets.key.shape[2] // KEY_BLOCK
+    return Sorters(
+        given.query.program(kernels.sort_queries, **for_query),
+        given.key.program(kernels.sort_keys, **for_key, Front=data, front_layout=front.layout),
+        given.value.program(kernels.sort_keys, **for_value, Front=data, front_layout=targets.value.layout),
+        out.program(
+            kernels.put_back, Order=order, Sorted=data, sorted_layout=layout(dense_strides(out.shape), out.dtype)
+        ),
+        int8.program(filled, targets.key.strides, key_blocks, centred=True) if quantised else None,
+    )
 
 
-def ranking_programs(problem: Problem, geometry: Geometry, card: Card) -> list[Program]:
-    heads, floats = problem.batch * problem.heads, pointer(torch.float32)
-    pools = (triton.cdiv(problem.keys, size) for size in (QUERY_POOL, KEY_POOL))
-    sizes = (problem.head_dim, operands_of(problem)[0].depth, WEIGHED_BLOCKS)
-    constants = (*sizes, QUERY_BLOCK // QUERY_POOL, KEY_BLOCK // KEY_POOL, card.is_interpreter)
-    weigh = Program(
-        ranking.weigh,
-        heads * triton.cdiv(geometry.query_blocks, WEIGHED_BLOCKS),
-        [floats, pointer(torch.bfloat16), floats],
-        [problem.group, *pools, geometry.blocks, problem.scale * math.log2(math.e), *map(Constant, constants)],
-        {"num_warps": 4, "num_stages": 1 if card.is_amd else 3},
+def ranking_programs(problem: Problem, geometry: Geometry, card: Card) -> tuple[Program, Program]:
+    """One weighs the key blocks, and the other chooses among them."""
+    heads = problem.batch * problem.heads
+    for_weigh = {
+        "QueryPools": FLOATS,
+        "KeyPools": Pointer(torch.bfloat16),
+        "Importance": FLOATS,
+        "group": problem.group,
+        "query_pools": triton.cdiv(problem.queries, QUERY_POOL),
+        "key_pools": triton.cdiv(problem.keys, KEY_POOL),
+        "blocks": geometry.blocks,
+        "scale": problem.scale * math.log2(math.e),
+        **constants(DIM=problem.head_dim, DEPTH=operands_of(problem).query.depth, INTERPRETED=card.is_interpreter),
+        **constants(
+            BLOCKS=WEIGHED_BLOCKS, PER_QUERY_BLOCK=QUERY_BLOCK // QUERY_POOL, PER_KEY_BLOCK=KEY_BLOCK // KEY_POOL
+        ),
+    }
+    for_choose = {
+        "Importance": FLOATS,
+        "Bias": FLOATS,
+        "Lists": INTEGERS,
+        "blocks": geometry.blocks,
+        "leftover": geometry.leftover,
+        "kept": geometry.kept,
+        "front": geometry.front,
+        "front_blocks": geometry.front // KEY_BLOCK,
+    }
+    weighers = heads * triton.cdiv(geometry.query_blocks, WEIGHED_BLOCKS)
+    return (
+        Program(ranking.weigh, weighers, for_weigh, {"num_warps": 4, "num_stages": 1 if card.is_amd else 3}),
+        Program(ranking.choose, heads * geometry.query_blocks, for_choose, {"num_warps": 1, "num_stages": 1}),
     )
-    choose = Program(
-        ranking.choose,
-        heads * geometry.query_blocks,
-        [floats, floats, pointer(torch.int32)],
-        [*geometry[1:], geometry.front // KEY_BLOCK],
-        {"num_warps": 1, "num_stages": 1},
-    )
-    return [weigh, choose]
 
 
 def prepare(dense: Prepare, problem: Problem, card: Card, sparsity: float, quantised: bool) -> Dense:
     device, geometry = problem.device, Geometry.of(problem.keys, sparsity)
-    mode, targets, group = (
-        geometry.mode(quantised),
-        _sorted(problem, geometry, quantised),
-        grouping.prepare(problem, card),
-    )
-    sort_queries, sort_keys, sort_values, put_back, *quantise_front = (
-        program.load(card, device) for program in sorting_programs(problem, geometry, card, quantised)
-    )
-    weigh, choose = (program.load(card, device) for program in ranking_programs(problem, geometry, card))
+    mode, targets = geometry.mode(quantised), _sorted(problem, geometry, quantised)
+    group = grouping.prepare(problem, card)
+    sorters = sorting_programs(problem, geometry, card, quantised)
+    sort_queries, sort_keys, sort_values, put_back, quantise_front = load_all(card, device, *sorters)
+    weigh, choose = load_all(card, device, *ranking_programs(problem, geometry, card))
     attend, staging = dense(listed(problem, geometry, quantised), card, mode), _key_front(problem, geometry)
 
     def like(operand: Operand) -> Tensor:
@@ -145,25 +167,33 @@ def prepare(dense: Prepare, problem: Problem, card: Card, sparsity: float, quant
     def run(tensors: Tensors) -> Result:
         query_order, key_order, centres = group(tensors.query, tensors.key)
         query, key, value = map(like, targets)
-        query_scales = per_head(targets[0], problem.queries) if quantised else None
-        key_scales = per_head(targets[1], key.shape[2] // KEY_BLOCK) if quantised else None
-        query_pools = per_head(targets[0], triton.cdiv(problem.keys, QUERY_POOL), problem.head_dim)
-        key_pools = per_head(targets[1], triton.cdiv(problem.keys, KEY_POOL), problem.head_dim, dtype=torch.bfloat16)
+        query_scales = per_head(targets.query, problem.queries) if quantised else None
+        key_scales = per_head(targets.key, key.shape[2] // KEY_BLOCK) if quantised else None
+        query_pools = per_head(targets.query, triton.cdiv(problem.keys, QUERY_POOL), problem.head_dim)
+        key_pools = per_head(targets.key, triton.cdiv(problem.keys, KEY_POOL), problem.head_dim, dtype=torch.bfloat16)
         front = like(staging) if quantised else key
-        sort_queries(tensors.query, query_order, query, query_scales, query_pools)
-        sort_keys(tensors.key, key_order, key, front, centres, key_scales, key_pools)
-        sort_values(tensors.value, key_order, value, value, None, None, None)
+        sort_queries(Tokens=tensors.query, Order=query_order, Sorted=query, Scales=query_scales, Pools=query_pools)
+        sort_keys(
+            Tokens=tensors.key,
+            Order=key_order,
+            Sorted=key,
+            Front=front,
+            Centres=centres,
+            Scales=key_scales,
+            Pools=key_pools,
+        )
+        sort_values(Tokens=tensors.value, Order=key_order, Sorted=value, Front=value)
         if quantised:
-            quantise_front[0](front, centres, key, key_scales)
+            quantise_front(Tokens=front, Centres=centres, Target=key, Scales=key_scales)
 
-        importance = per_head(targets[0], geometry.query_blocks, geometry.blocks)
-        bias = per_head(targets[0], geometry.query_blocks, geometry.front)
-        lists = per_head(targets[0], geometry.query_blocks, 2 + mode.listed, dtype=torch.int32)
-        weigh(query_pools, key_pools, importance)
-        choose(importance, bias, lists)
+        importance = per_head(targets.query, geometry.query_blocks, geometry.blocks)
+        bias = per_head(targets.query, geometry.query_blocks, geometry.front)
+        lists = per_head(targets.query, geometry.query_blocks, 2 + mode.listed, dtype=torch.int32)
+        weigh(QueryPools=query_pools, KeyPools=key_pools, Importance=importance)
+        choose(Importance=importance, Bias=bias, Lists=lists)
         sorted_out, _ = attend(Tensors(query, key, value, bias), Aids(query_scales, key_scales, lists))
         out = new_output(problem)
-        put_back(out, query_order, sorted_out)
+        put_back(Tokens=out, Order=query_order, Sorted=sorted_out)
         return out, None
 
     return run

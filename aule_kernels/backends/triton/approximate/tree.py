@@ -50,12 +50,12 @@ def _ordinals(values, BITS: tl.constexpr):
 
 @triton.jit
 def sample(
-    Source, Samples, Centres, Order, layout, heads, length,
+    Tokens, Samples, Centres, Order, layout, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, SAMPLES: tl.constexpr,
 ):  # fmt: skip
     """Evenly spaced tokens, less the mean of a few, so that bfloat16 holds them well."""
     head, part = tl.program_id(0) // (SAMPLES // ROWS), tl.program_id(0) % (SAMPLES // ROWS)
-    Head, columns = find_head(Source, layout, head, heads), tl.arange(0, DEPTH)
+    Head, columns = find_head(Tokens, layout, head, heads), tl.arange(0, DEPTH)
     few, slots = tl.arange(0, ROWS).to(tl.int64) * length // ROWS, part * ROWS + tl.arange(0, ROWS)
     centre = tl.sum(load_rows(Head, layout, few, few < length, DIM, DEPTH).to(tl.float32), 0) / ROWS
     rows = slots.to(tl.int64) * length // SAMPLES

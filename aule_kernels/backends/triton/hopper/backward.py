@@ -9,6 +9,8 @@ and each adds one piece, half of the result, to sums in global memory. That happ
 waits for the other, and one's softmax hides behind the other's products.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -23,6 +25,8 @@ from aule_kernels.backends.triton.hopper import config
 from aule_kernels.backends.triton.hopper.layouts import operand_layout, product_layout
 from aule_kernels.backends.triton.hopper.softmax import LOG2_E
 from aule_kernels.backends.triton.hopper.sync import (
+    Cursor,
+    Ring,
     acquire,
     advance,
     fill,
@@ -41,6 +45,28 @@ KEYS = gl.constexpr(config.BACKWARD_KEYS)
 BAND_HEADS = gl.constexpr(8)
 # A consumer writes step n once the other has written n - 1, and so has read n - 3. Three slots need no "free" barrier.
 SWAP_SLOTS = gl.constexpr(3)
+
+
+class Buffers(NamedTuple):
+    """Shared memory. The barriers of the queries' ring stand for the output's gradient and the statistics too."""
+
+    key: Ring
+    value: Ring
+    query: Ring
+    out_grads: Any
+    stats: Any  # for each slot, the rows' negated LSE in base 2, and then their deltas
+    swaps: Any  # for each consumer, slots for its scores' gradient
+    swapped: Any  # for each such slot, a barrier that both consumers have written it
+
+
+class State(NamedTuple):
+    """What a consumer carries from tile to tile."""
+
+    key_grad: Any
+    value_grad: Any
+    query_at: Cursor
+    last_swap: Cursor
+    last_place: Any
 
 
 @gluon.jit
@@ -75,44 +101,41 @@ def _place(batch, head, tile, shape):
 
 @gluon.jit
 def _producer(buffers, Q, K, V, OutGrad, Stats, shape, C: gl.constexpr):
-    keys, values, queries, out_grads, stats, _ = buffers
     batch, kv_head, first_key, first_tile = _find_keys(shape, C)
     for consumer in gl.static_range(2):
-        fill(keys, (gl.to_tensor(consumer), 0), K, batch, kv_head, first_key + consumer * SIDE, 0)
-        fill(values, (gl.to_tensor(consumer), 0), V, batch, kv_head, first_key + consumer * SIDE, 0)
+        fill(buffers.key, start(consumer), K, batch, kv_head, first_key + consumer * SIDE, 0)
+        fill(buffers.value, start(consumer), V, batch, kv_head, first_key + consumer * SIDE, 0)
 
-    # The barriers of the queries' ring stand for the output's gradient and the statistics too.
     at, rows = start(), gl.arange(0, C.rows, gl.BlockedLayout([C.rows // 32], [32], [1], [0]))
     for step in range(shape.tiles - first_tile):
         tile = _tile_at(step, first_tile, shape)
         for head in range(kv_head * shape.group, (kv_head + 1) * shape.group):
             OwnStats = Stats + _place(batch, head, tile, shape) * (2 * C.rows)
-            biases, offsets = gl.load(OwnStats + rows), gl.load(OwnStats + C.rows + rows)
-            slot, lap = at
-            filled, free = queries[1].index(slot), queries[2].index(slot)
-            mbarrier.wait(free, lap ^ 1)
-            stats.index(2 * slot).store(biases)
-            stats.index(2 * slot + 1).store(offsets)
+            negated_lse, deltas = gl.load(OwnStats + rows), gl.load(OwnStats + C.rows + rows)
+            filled, free = buffers.query.filled.index(at.slot), buffers.query.free.index(at.slot)
+            mbarrier.wait(free, at.lap ^ 1)
+            buffers.stats.index(2 * at.slot).store(negated_lse)
+            buffers.stats.index(2 * at.slot + 1).store(deltas)
             sync_threads()
             mbarrier.expect(filled, 2 * Q.block_type.nbytes)
-            tma_load(Q, [batch, head, tile * C.rows, 0], filled, queries[0].index(slot))
-            tma_load(OutGrad, [batch, head, tile * C.rows, 0], filled, out_grads.index(slot))
-            at = advance(queries, at)
+            tma_load(Q, [batch, head, tile * C.rows, 0], filled, buffers.query.tiles.index(at.slot))
+            tma_load(OutGrad, [batch, head, tile * C.rows, 0], filled, buffers.out_grads.index(at.slot))
+            at = advance(buffers.query.tiles, at)
 
 
 @gluon.jit
 def _resident(ring, SLOT: gl.constexpr):
     """A tile that stays for the whole loop. If LLVM knew that, it would hoist its descriptors, and they would spill."""
     slot = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [SLOT], gl.int32, is_pure=False, pack=1)
-    return peek(ring, (slot,))
+    return peek(ring.tiles, slot)
 
 
 @gluon.jit
-def _start_piece(keys, swaps, at, ME: gl.constexpr, C: gl.constexpr):
+def _start_piece(buffers, swap, ME: gl.constexpr, C: gl.constexpr):
     """This consumer's half of a tile of the queries' gradient: by rows if the tile is tall, and else by columns."""
     piece = gl.zeros([SIDE, SIDE], gl.float32, product_layout(SIDE))
     for owner in gl.static_range(2):
-        score_grads, key = swaps[owner][0].index(at[0]), _resident(keys, owner)
+        score_grads, key = buffers.swaps[owner].index(swap.slot), _resident(buffers.key, owner)
         if C.rows > SIDE:
             score_grads = score_grads.slice(ME * SIDE, SIDE, 1)
         else:
@@ -155,51 +178,48 @@ def _hide(weights, first_key, first_row, shape, C: gl.constexpr):
 @gluon.jit
 def _differentiate(buffers, at, first_key, first_row, shape, scale, ME: gl.constexpr, C: gl.constexpr):
     """A tile's weights and its scores' gradient. Each statistic loads after a wait: any sooner, and it spills."""
-    keys, values, queries, out_grads, stats, _ = buffers
-    query, out_grad = acquire(queries, at).permute((1, 0)), peek((out_grads,), at).permute((1, 0))
+    query, out_grad = acquire(buffers.query, at).permute((1, 0)), peek(buffers.out_grads, at.slot).permute((1, 0))
     unused = gl.zeros([SIDE, C.rows], gl.float32, product_layout(C.rows))
     per_query: gl.constexpr = gl.SliceLayout(0, unused.type.layout)
-    products = warpgroup_mma(_resident(keys, ME), query, unused, use_acc=False, is_async=True)
-    weight_grads = warpgroup_mma(_resident(values, ME), out_grad, unused, use_acc=False, is_async=True)
+    products = warpgroup_mma(_resident(buffers.key, ME), query, unused, use_acc=False, is_async=True)
+    weight_grads = warpgroup_mma(_resident(buffers.value, ME), out_grad, unused, use_acc=False, is_async=True)
 
     products = warpgroup_mma_wait(1, deps=[products])
-    weights = gl.exp2(gl.fma(products, scale * LOG2_E, stats.index(2 * at[0]).load(per_query)[None, :]))
+    weights = gl.exp2(gl.fma(products, scale * LOG2_E, buffers.stats.index(2 * at.slot).load(per_query)[None, :]))
     seen_by_all = gl.minimum(first_row + shape.shift + 1, shape.keys) if C.causal else shape.keys
     if first_key + SIDE > seen_by_all:
         weights = _hide(weights, first_key, first_row, shape, C)
 
     weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
-    score_grads = weights * (weight_grads - stats.index(2 * at[0] + 1).load(per_query)[None, :])
+    score_grads = weights * (weight_grads - buffers.stats.index(2 * at.slot + 1).load(per_query)[None, :])
     return weights.to(query.dtype), score_grads.to(query.dtype)
 
 
 @gluon.jit
 def _step(state, buffers, Sums, first_key, first_row, place, shape, scale, ME: gl.constexpr, C: gl.constexpr):
     """This tile's part of the keys' and values' gradients, and the last tile's piece."""
-    key_grad, value_grad, at, last_swap, last_place = state
-    keys, _, queries, out_grads, _stats, swaps = buffers
-    own_swaps, swapped = swaps[ME]
+    at, last_swap = state.query_at, state.last_swap
     weights, score_grads = _differentiate(buffers, at, first_key, first_row, shape, scale, ME, C)
     weights = gl.convert_layout(weights, operand_layout(C.depth), assert_trivial=True)
-    value_grad = warpgroup_mma(weights, peek((out_grads,), at), value_grad, is_async=True)
+    value_grad = warpgroup_mma(weights, peek(buffers.out_grads, at.slot), state.value_grad, is_async=True)
 
-    mbarrier.wait(swapped.index(last_swap[0]), last_swap[1])
-    swap = advance(swaps[ME], last_swap)
-    own_swaps.index(swap[0]).store(score_grads)
-    piece = _start_piece(keys, swaps, last_swap, ME, C)
+    mbarrier.wait(buffers.swapped.index(last_swap.slot), last_swap.lap)
+    swap = advance(buffers.swaps[ME], last_swap)
+    buffers.swaps[ME].index(swap.slot).store(score_grads)
+    piece = _start_piece(buffers, last_swap, ME, C)
     score_grads = gl.convert_layout(score_grads, operand_layout(C.depth), assert_trivial=True)
-    key_grad = warpgroup_mma(score_grads, peek(queries, at), key_grad, is_async=True)
+    key_grad = warpgroup_mma(score_grads, peek(buffers.query.tiles, at.slot), state.key_grad, is_async=True)
     fence_async_shared()
     sync_threads()
-    mbarrier.arrive(swapped.index(swap[0]))
+    mbarrier.arrive(buffers.swapped.index(swap.slot))
 
-    _add_piece(Sums, last_place, warpgroup_mma_wait(1, deps=[piece]), ME)
+    _add_piece(Sums, state.last_place, warpgroup_mma_wait(1, deps=[piece]), ME)
     key_grad, value_grad, weights, score_grads = warpgroup_mma_wait(
         0, deps=[key_grad, value_grad, weights, score_grads]
     )
     sync_threads()
-    release(queries, at)
-    return key_grad, value_grad, advance(queries, at), swap, place
+    release(buffers.query, at)
+    return State(key_grad, value_grad, advance(buffers.query.tiles, at), swap, place)
 
 
 @gluon.jit
@@ -211,32 +231,30 @@ def _store(Target, staging, gradient, batch, kv_head, first_key):
 
 
 @gluon.jit
-def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
-    buffers, KeyGrad, ValueGrad, Sums, shape, scale = arguments
-    keys, values, swaps = buffers[0], buffers[1], buffers[5]
+def _consumer(buffers, KeyGrad, ValueGrad, Sums, shape, scale, ME: gl.constexpr, C: gl.constexpr):
     batch, kv_head, first_key, first_tile = _find_keys(shape, C)
     first_key += ME * SIDE
-    acquire(keys, (0, 0))
-    acquire(keys, (1, 0))
-    acquire(values, (ME, 0))
+    acquire(buffers.key, start(0))
+    acquire(buffers.key, start(1))
+    acquire(buffers.value, start(ME))
 
     # The first step has no tile before it. It multiplies whatever is in the last slot, and drops the result.
     zeros = gl.zeros([SIDE, C.depth], gl.float32, product_layout(C.depth))
-    state = (zeros, zeros, start(), (gl.to_tensor(SWAP_SLOTS - 1), gl.to_tensor(1)), gl.to_tensor(-1).to(gl.int64))
+    before_first = Cursor(gl.to_tensor(SWAP_SLOTS - 1), gl.to_tensor(1))
+    state = State(zeros, zeros, start(), before_first, gl.to_tensor(-1).to(gl.int64))
     for step in range(shape.tiles - first_tile):
         tile = _tile_at(step, first_tile, shape)
         for head in range(kv_head * shape.group, (kv_head + 1) * shape.group):
             place = _place(batch, head, tile, shape)
             state = _step(state, buffers, Sums, first_key, tile * C.rows, place, shape, scale, ME, C)
-    key_grad, value_grad, _, last_swap, last_place = state
 
-    staging = values[0].index(ME)  # the other consumer may still be reading the keys
-    _store(ValueGrad, staging, value_grad, batch, kv_head, first_key)
-    mbarrier.wait(swaps[ME][1].index(last_swap[0]), last_swap[1])
-    _add_piece(Sums, last_place, warpgroup_mma_wait(0, deps=[_start_piece(keys, swaps, last_swap, ME, C)]), ME)
+    staging = buffers.value.tiles.index(ME)  # the other consumer may still be reading the keys
+    _store(ValueGrad, staging, state.value_grad, batch, kv_head, first_key)
+    mbarrier.wait(buffers.swapped.index(state.last_swap.slot), state.last_swap.lap)
+    _add_piece(Sums, state.last_place, warpgroup_mma_wait(0, deps=[_start_piece(buffers, state.last_swap, ME, C)]), ME)
     tma.store_wait(0)
     sync_threads()
-    _store(KeyGrad, staging, key_grad * scale, batch, kv_head, first_key)
+    _store(KeyGrad, staging, state.key_grad * scale, batch, kv_head, first_key)
     tma.store_wait(0)
 
 
@@ -245,20 +263,21 @@ def gradients(Q, K, V, OutGrad, KeyGrad, ValueGrad, Stats, Sums, shape, scale, C
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
     swapped = make_barriers(SWAP_SLOTS, 2)
     swaps = (
-        (gl.allocate_shared_memory(Q.dtype, [SWAP_SLOTS, SIDE, C.rows], swizzled), swapped),
-        (gl.allocate_shared_memory(Q.dtype, [SWAP_SLOTS, SIDE, C.rows], swizzled), swapped),
+        gl.allocate_shared_memory(Q.dtype, [SWAP_SLOTS, SIDE, C.rows], swizzled),
+        gl.allocate_shared_memory(Q.dtype, [SWAP_SLOTS, SIDE, C.rows], swizzled),
     )
     out_grads = gl.allocate_shared_memory(Q.dtype, [C.stages, 1, 1, C.rows, C.depth], OutGrad.layout)
     stats = gl.allocate_shared_memory(gl.float32, [2 * C.stages, C.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    buffers = (make_ring(K, 2, 1), make_ring(V, 2, 1), make_ring(Q, C.stages, 2), out_grads, stats, swaps)
+    buffers = Buffers(
+        make_ring(K, 2, 1), make_ring(V, 2, 1), make_ring(Q, C.stages, 2), out_grads, stats, swaps, swapped
+    )
     fence_async_shared()
-    shared = (buffers, KeyGrad, ValueGrad, Sums, shape, scale)
     gl.warp_specialize(
         [
-            (_consumer, (shared, 0, C)),
-            (_consumer, (shared, 1, C)),
+            (_consumer, (buffers, KeyGrad, ValueGrad, Sums, shape, scale, 0, C)),
+            (_consumer, (buffers, KeyGrad, ValueGrad, Sums, shape, scale, 1, C)),
             (_producer, (buffers, Q, K, V, OutGrad, Stats, shape, C)),
         ],
-        [4, 1],
-        [240, 24],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[240, 24],
     )

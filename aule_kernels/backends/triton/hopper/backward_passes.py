@@ -19,25 +19,24 @@ def _own_tile(Base, layout, dim, shape, C: tl.constexpr):
     """Its pointers, and which of them are inside the tensor."""
     flat_head, rows, columns = tl.program_id(0) // shape.tiles, _own_rows(shape, C), tl.arange(0, C.depth)
     Base += flat_head // shape.heads * layout.batch + flat_head % shape.heads * layout.head
-    return Base + rows[:, None] * layout.row + columns[None, :], (rows < shape.queries)[:, None] & (columns < dim)[
-        None, :
-    ]
+    inside = (rows < shape.queries)[:, None] & (columns < dim)[None, :]
+    return Base + rows[:, None] * layout.row + columns[None, :], inside
 
 
 @triton.jit
-def begin(Out, OutGrad, Lse, LseGrad, Stats, Sums, layout, value_dim, shape, C: tl.constexpr):
-    """Clears the sums. Leaves each row's bias, for its base-2 scores, and its offset, for its weights' gradient."""
+def begin(upstream, Stats, Sums, layout, value_dim, shape, C: tl.constexpr):
+    """Clears the sums. Leaves each row's negated LSE in base 2, and its delta, which is out . out_grad."""
     place, rows = tl.program_id(0).to(tl.int64), _own_rows(shape, C)
-    out = tl.load(*_own_tile(Out, layout, value_dim, shape, C), other=0)
-    out_grad = tl.load(*_own_tile(OutGrad, layout, value_dim, shape, C), other=0)
-    offsets = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1)
+    out = tl.load(*_own_tile(upstream.out, layout, value_dim, shape, C), other=0)
+    out_grad = tl.load(*_own_tile(upstream.out_grad, layout, value_dim, shape, C), other=0)
+    deltas = tl.sum(out.to(tl.float32) * out_grad.to(tl.float32), 1)
     flat_rows, inside = place // shape.tiles * shape.queries + rows, rows < shape.queries
-    if LseGrad is not None:
-        offsets -= tl.load(LseGrad + flat_rows, inside, other=0.0)
-    lse = tl.load(Lse + flat_rows, inside, other=NEG_INF)
+    if upstream.lse_grad is not None:
+        deltas -= tl.load(upstream.lse_grad + flat_rows, inside, other=0.0)
+    lse = tl.load(upstream.lse + flat_rows, inside, other=NEG_INF)
     Stats += place * (2 * C.rows) + tl.arange(0, C.rows)
     tl.store(Stats, tl.where(lse == NEG_INF, NEG_INF, lse * -LOG2_E))
-    tl.store(Stats + C.rows, offsets)
+    tl.store(Stats + C.rows, deltas)
     tl.store(Sums + place * (C.rows * C.depth) + tl.arange(0, C.rows * C.depth), 0.0)
 
 

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+from aule_kernels.backends.triton.arguments import Layout
+
 ROWS = 64  # of queries per consumer: the height of one warpgroup product
 BACKWARD_KEYS = 2 * ROWS  # per thread block
 
@@ -18,6 +20,8 @@ class Config:
     value_stages: int
     query_in_registers: bool
     causal: bool = False
+    int8: bool = False
+    masked: bool = False  # each block of queries then has a list of the tiles to visit
     mask_rows: bool = False  # the mask differs from query to query
     mask_blocks: bool = False  # it has one row for each block of queries, and covers only the first tiles
     trains: bool = False
@@ -33,6 +37,11 @@ class BackwardConfig:
     rows: int  # of queries, per tile
     stages: int
     causal: bool = False
+
+
+class Layouts(NamedTuple):
+    mask: Layout | None
+    lists: Layout | None
 
 
 class Shape(NamedTuple):

@@ -7,6 +7,8 @@ Consumers drift apart by themselves, so that one's softmax hides behind another'
 gains nothing.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -17,23 +19,24 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from aule_kernels.backends.triton.hopper import config
-from aule_kernels.backends.triton.hopper.jobs import find_job, job_count, locate, plan_tiles, tile_at
+from aule_kernels.backends.triton.hopper.jobs import TileOrder, find_job, job_count, order_tiles, tile_at
 from aule_kernels.backends.triton.hopper.layouts import operand_layout, product_layout
 from aule_kernels.backends.triton.hopper.softmax import (
     LARGEST_SUM,
     NEG_INF,
-    careful,
+    fixed_max_weights,
     lane_sums,
-    lowered,
-    masked,
+    online_weights,
     pack,
     per_row,
-    quick,
+    raise_max,
     too_coarse,
     unpack,
     weight_limit,
 )
 from aule_kernels.backends.triton.hopper.sync import (
+    Cursor,
+    Ring,
     acquire,
     advance,
     any_above,
@@ -48,26 +51,60 @@ from aule_kernels.backends.triton.hopper.sync import (
 ROWS = gl.constexpr(config.ROWS)
 
 
+class Rings(NamedTuple):
+    query: Ring
+    key: Ring
+    value: Ring
+
+
+class Outputs(NamedTuple):
+    staging: Any  # shared memory that a block's output leaves from
+    out: Any
+    lse: Any
+    parts: Any
+
+
+class Block(NamedTuple):
+    """A consumer's 64 queries in one job. A field that the config does not use is 0."""
+
+    first_row: Any
+    order: TileOrder
+    scale: Any  # in int8, one for each row
+    key_scales: Any
+    mask: Any
+    mask_row_stride: Any
+
+
+class State(NamedTuple):
+    """What a consumer carries from tile to tile."""
+
+    out: Any
+    weights: Any  # of the last tile, packed, and not yet multiplied by its values
+    row_sums: Any  # a part in each of a row's four lanes
+    row_max: Any
+    key_at: Cursor
+    value_at: Cursor
+    key_scale: Any  # of the coming tile
+
+
 @gluon.jit
 def _producer(rings, Q, K, V, Lists, list_layout, shape, schedule, C: gl.constexpr):
-    queries, keys, values = rings
     query_at, key_at, value_at = start(), start(), start()
     for index in range(job_count(shape, schedule)):
-        item, first, stop, _ = find_job(index, shape, schedule)
-        batch, head, block, column = locate(item, shape, C)
-        order, steps, _careful = plan_tiles(batch, head, block, first, stop, Lists, list_layout, shape, C)
-        kv_head = head // shape.group
-        row = tile_at(order, 0, shape) * C.keys
-        key_at = fill(keys, key_at, K, batch, kv_head, row, 0)
+        job = find_job(index, shape, schedule, C)
+        order = order_tiles(job, Lists, list_layout, shape, C)
+        kv_head = job.head // shape.group
+        row = tile_at(order, 0, shape, C) * C.keys
+        key_at = fill(rings.key, key_at, K, job.batch, kv_head, row, 0)
         for consumer in gl.static_range(C.consumers):
-            query_at = fill(queries, query_at, Q, batch, head, block * C.rows + consumer * ROWS, 0)
+            query_at = fill(rings.query, query_at, Q, job.batch, job.head, job.block * C.rows + consumer * ROWS, 0)
         # In the order of use: a tile's keys go with the values of the tile before.
-        for step in range(1, steps):
-            next_row = tile_at(order, step, shape) * C.keys
-            key_at = fill(keys, key_at, K, batch, kv_head, next_row, 0)
-            value_at = fill(values, value_at, V, batch, kv_head, row, column)
+        for step in range(1, order.steps):
+            next_row = tile_at(order, step, shape, C) * C.keys
+            key_at = fill(rings.key, key_at, K, job.batch, kv_head, next_row, 0)
+            value_at = fill(rings.value, value_at, V, job.batch, kv_head, row, job.first_column)
             row = next_row
-        value_at = fill(values, value_at, V, batch, kv_head, row, column)
+        value_at = fill(rings.value, value_at, V, job.batch, kv_head, row, job.first_column)
 
 
 @gluon.jit
@@ -85,203 +122,238 @@ def _floats(products):
 
 
 @gluon.jit
-def _tile_scale(scales, step, shape):
-    """`scales` holds the call's scale. For int8 that is one for each row, and the tiles' own follow it."""
-    if len(scales) == 1:
+def _key_scale(block, step, shape, C: gl.constexpr):
+    if C.int8:
+        return gl.load(block.key_scales + tile_at(block.order, gl.minimum(step, block.order.steps - 1), shape, C))
+    else:
         return 1.0
-    else:
-        _, KeyScales, order, steps = scales
-        return gl.load(KeyScales + tile_at(order, gl.minimum(step, steps - 1), shape))
 
 
 @gluon.jit
-def _edge(first_row, order, step, mask, shape, C: gl.constexpr):
-    """What `masked` needs for a tile. A block's one row of bias is small enough to load before the products."""
+def _find_edge(block, step, shape, C: gl.constexpr):
+    """What `_masked` needs, loaded before the products: a tile's one row of bias, or else its first key."""
     if C.mask_blocks:
-        return (gl.load(mask[0] + step * C.keys + gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys)))),)
+        return gl.load(block.mask + step * C.keys + gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))))
     else:
-        return first_row, tile_at(order, step, shape) * C.keys, mask
+        return tile_at(block.order, step, shape, C) * C.keys
 
 
 @gluon.jit
-def _step(state, rings, query, scales, step, edge, shape, ME: gl.constexpr, C: gl.constexpr):
-    """One tile. `edge` is None unless it needs masking."""
-    out, pairs, totals, peak, key_at, value_at, tile_scale = state
-    _, keys, values = rings
-    probabilities = unpack(pairs, values[0], operand_layout(C.width))
-    key = acquire(keys, key_at)
-    value = acquire(values, value_at)
+def _hide(scores, block, first_key, shape, C: gl.constexpr):
+    layout: gl.constexpr = scores.type.layout
+    rows = block.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    keys = gl.arange(0, C.keys, gl.SliceLayout(0, layout))[None, :]
+    visible = keys < shape.keys - first_key
+    if C.masked:
+        entries = block.mask + first_key
+        if C.mask_rows:
+            entries = entries + gl.minimum(rows, shape.queries - 1) * block.mask_row_stride
+        mask = gl.load(entries + keys, mask=visible, other=0)
+        if mask.dtype.is_floating():
+            scores += mask.to(gl.float32)
+        else:
+            visible = mask != 0
+    if C.causal:
+        visible = keys <= gl.minimum(rows + shape.shift, shape.keys - 1) - first_key
+    return gl.where(visible, scores, NEG_INF)
+
+
+@gluon.jit
+def _masked(scores, block, edge, shape, C: gl.constexpr):
+    if C.mask_blocks:
+        return scores + edge[None, :]
+    else:
+        return _hide(scores, block, edge, shape, C)
+
+
+@gluon.jit
+def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.constexpr, C: gl.constexpr):
+    """One tile. An EDGE needs masking, and so takes the online softmax."""
+    if EDGE:
+        edge = _find_edge(block, step, shape, C)
+    last_weights = unpack(state.weights, rings.value.tiles, operand_layout(C.width))
+    key = acquire(rings.key, state.key_at)
+    value = acquire(rings.value, state.value_at)
     products = _products(query, key, C, True)
-    out = warpgroup_mma(probabilities, value, out, is_async=True)
-    # A tile ahead, or the products would wait for it.
-    scale = scales[0] if len(scales) == 1 else scales[0] * tile_scale
-    tile_scale = _tile_scale(scales, step + 1, shape)
+    out = warpgroup_mma(last_weights, value, state.out, is_async=True)
+    scale = block.scale * state.key_scale if C.int8 else block.scale
+    next_key_scale = _key_scale(block, step + 1, shape, C)  # a tile ahead, or the products would wait for it
 
     products = _floats(warpgroup_mma_wait(1, deps=[products]))
-    if edge is not None:
-        weights, peak, shrink = careful(masked(products * scale, edge, shape, C), peak)
+    row_max, row_sums = state.row_max, state.row_sums
+    if EDGE:
+        weights, row_max, rescale = online_weights(_masked(products * scale, block, edge, shape, C), row_max)
     else:
-        weights = quick(products, scale, peak)
+        weights = fixed_max_weights(products, scale, row_max)
     sums = lane_sums(weights)
-    if edge is None:
+    if not EDGE:
         overflowed = any_above(sums, weight_limit(value.dtype, C.trains), ME)
 
-    out, probabilities = warpgroup_mma_wait(0, deps=[out, probabilities])
-    if edge is not None:
-        out *= per_row(shrink, out)
-        totals *= per_row(shrink, totals)
+    out, last_weights = warpgroup_mma_wait(0, deps=[out, last_weights])
+    if EDGE:
+        out *= per_row(rescale, out)
+        row_sums *= per_row(rescale, row_sums)
     elif overflowed:
         # Sharp inputs pass a low limit often, and long before the fp32 weights overflow. Those can be scaled down.
         redo = True
         if value.dtype == gl.float16 or C.trains:
-            redo = any_above(sums + per_row(too_coarse(peak), sums), LARGEST_SUM, ME)
+            redo = any_above(sums + per_row(too_coarse(row_max), sums), LARGEST_SUM, ME)
         if redo:
-            weights, peak, shrink = careful(_floats(_products(query, key, C, False)) * scale, peak)
+            weights, row_max, rescale = online_weights(_floats(_products(query, key, C, False)) * scale, row_max)
             sums = lane_sums(weights)
         else:
-            peak, shrink = lowered(sums, peak)
-            weights *= shrink[:, None]
-            sums *= per_row(shrink, sums)
-        out *= per_row(shrink, out)
-        totals *= per_row(shrink, totals)
-    release(keys, key_at)
-    release(values, value_at)
-    key_at, value_at = advance(keys, key_at), advance(values, value_at)
-    return out, pack(weights, value.dtype), totals + sums, peak, key_at, value_at, tile_scale
+            row_max, rescale = raise_max(sums, row_max)
+            weights *= rescale[:, None]
+            sums *= per_row(rescale, sums)
+        out *= per_row(rescale, out)
+        row_sums *= per_row(rescale, row_sums)
+    release(rings.key, state.key_at)
+    release(rings.value, state.value_at)
+    key_at, value_at = advance(rings.key.tiles, state.key_at), advance(rings.value.tiles, state.value_at)
+    return State(out, pack(weights, value.dtype), row_sums + sums, row_max, key_at, value_at, next_key_scale)
 
 
 @gluon.jit
-def _leave_part(Parts, part, out, total, peak, ME: gl.constexpr, C: gl.constexpr):
-    """For each part: the rows' weighted values, then their totals, then their peaks."""
+def _find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.constexpr):
+    order = order_tiles(job, aids.lists, layouts.lists, shape, C)
+    first_row = job.block * C.rows + ME * ROWS
+    mask, mask_row_stride, key_scales = 0, 0, 0
+    if C.masked:
+        mask, mask_row_stride = Mask + (job.batch * layouts.mask.batch + job.head * layouts.mask.head), layouts.mask.row
+        if C.mask_blocks:
+            mask += job.block * mask_row_stride
+            prefetch(mask, order.edges * C.keys)
+    if C.int8:
+        flat_head = (job.batch * shape.heads + job.head).to(gl.int64)
+        rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(C.keys)))
+        scale = (
+            gl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None] * scale
+        )
+        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, C.keys)
+    return Block(first_row, order, scale, key_scales, mask, mask_row_stride)
+
+
+@gluon.jit
+def _leave_part(Parts, part, out, row_sum, row_max, ME: gl.constexpr, C: gl.constexpr):
+    """For each part: the rows' weighted values, then their sums, then their maxima."""
     base = Parts + part * (C.rows * (C.width + 2))
     rows = ME * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))
     columns = gl.arange(0, C.width, gl.SliceLayout(0, out.type.layout))
     gl.store(base + rows[:, None] * C.width + columns[None, :], out)
-    gl.store(base + C.rows * C.width + rows, total)
-    gl.store(base + C.rows * (C.width + 1) + rows, peak)
+    gl.store(base + C.rows * C.width + rows, row_sum)
+    gl.store(base + C.rows * (C.width + 1) + rows, row_max)
 
 
 @gluon.jit
-def _consumer(arguments, ME: gl.constexpr, C: gl.constexpr):
-    rings, outputs, Out, Lse, Parts, Mask, Scales, Lists, mask_layout, list_layout, shape, schedule, scale = arguments
-    queries, keys, values = rings
+def _store_output(outputs, slot, job, first_row, out, row_sum, row_max, shape, C: gl.constexpr):
+    staging = outputs.staging.index(slot)
+    if C.width < C.depth:
+        staging = staging.slice(0, C.width, 3)
+    out *= gl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
+    staging.store(out.to(outputs.out.dtype).reshape(staging.shape))
+    fence_async_shared()
+    tma_store(outputs.out, [job.batch, job.head, first_row, job.first_column], staging)
+    if outputs.lse is not None:
+        flat_head = (job.batch * shape.heads + job.head).to(gl.int64)
+        rows = first_row + gl.arange(0, ROWS, row_sum.type.layout)
+        gl.store(outputs.lse + flat_head * shape.queries + rows, row_max + gl.log(row_sum), mask=rows < shape.queries)
+
+
+@gluon.jit
+def _consumer(rings, outputs, Mask, aids, layouts, shape, schedule, scale, ME: gl.constexpr, C: gl.constexpr):
     out_layout: gl.constexpr = product_layout(C.width)
     row_layout: gl.constexpr = gl.SliceLayout(1, out_layout)
-    query_at = (gl.to_tensor(ME), gl.to_tensor(0))
-    key_at, value_at = start(), start()
+    query_at, key_at, value_at = start(ME), start(), start()
 
     for index in range(job_count(shape, schedule)):
-        item, first, stop, part = find_job(index, shape, schedule)
-        batch, head, block, column = locate(item, shape, C)
-        order, steps, edges = plan_tiles(batch, head, block, first, stop, Lists, list_layout, shape, C)
-        first_row = block * C.rows + ME * ROWS
-        mask = ()
-        if Mask is not None:
-            OwnMask = Mask + (batch * mask_layout.batch + head * mask_layout.head)
-            if C.mask_blocks:
-                OwnMask += block * mask_layout.row
-                prefetch(OwnMask, edges * C.keys)
-            mask = (OwnMask, mask_layout.row)
-        flat_head = (batch * shape.heads + head).to(gl.int64)
-        scales = (scale,)
-        if Scales[0] is not None:
-            own_rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(C.keys)))
-            row_scales = gl.load(Scales[0] + flat_head * shape.queries + own_rows, own_rows < shape.queries, 0.0)
-            KeyScales = Scales[1] + flat_head // shape.group * gl.cdiv(shape.keys, C.keys)
-            scales = (row_scales[:, None] * scale, KeyScales, order, steps)
-        first_scale, tile_scale = _tile_scale(scales, 0, shape), _tile_scale(scales, 1, shape)
-        first_edge = _edge(first_row, order, 0, mask, shape, C)
+        job = find_job(index, shape, schedule, C)
+        block = _find_block(job, Mask, aids, layouts, shape, scale, ME, C)
+        first_key_scale, second_key_scale = _key_scale(block, 0, shape, C), _key_scale(block, 1, shape, C)
+        first_edge = _find_edge(block, 0, shape, C)
 
-        query = acquire(queries, query_at)
+        query = acquire(rings.query, query_at)
         if C.query_in_registers:
             query = query.load(operand_layout(C.keys, query.dtype.primitive_bitwidth))
-        key = acquire(keys, key_at)
-        products = _products(query, key, C, True)
+        products = _products(query, acquire(rings.key, key_at), C, True)
         if C.query_stages > 1:
             # The last job's output left from its query slot, which is free once that store has read it.
             tma.store_wait(0)
-            release(queries, advance(queries, query_at, (C.query_stages - 1) * C.consumers), index > 0)
+            release(rings.query, advance(rings.query.tiles, query_at, (C.query_stages - 1) * C.consumers), index > 0)
         products = _floats(warpgroup_mma_wait(0, deps=[products]))
-        release(keys, key_at)
-        products *= scales[0] * first_scale
-        scores = masked(products, first_edge, shape, C)
-        weights, peak, _ = careful(scores, gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout)))
+        release(rings.key, key_at)
+        scores = _masked(products * (block.scale * first_key_scale), block, first_edge, shape, C)
+        no_max = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout))
+        weights, first_max, _ = online_weights(scores, no_max)
 
-        out = gl.zeros([ROWS, C.width], gl.float32, out_layout)
-        state = (out, pack(weights, Out.dtype), lane_sums(weights), peak, advance(keys, key_at), value_at, tile_scale)
-        if C.causal or Mask is not None:
-            for step in range(1, edges):
-                edge = _edge(first_row, order, step, mask, shape, C)
-                state = _step(state, rings, query, scales, step, edge, shape, ME, C)
-        for step in range(edges, steps):
-            state = _step(state, rings, query, scales, step, None, shape, ME, C)
-        out, pairs, totals, peak, key_at, value_at, _unused = state
+        state = State(
+            out=gl.zeros([ROWS, C.width], gl.float32, out_layout),
+            weights=pack(weights, outputs.out.dtype),
+            row_sums=lane_sums(weights),
+            row_max=first_max,
+            key_at=advance(rings.key.tiles, key_at),
+            value_at=value_at,
+            key_scale=second_key_scale,
+        )
+        if C.causal or C.masked:
+            for step in range(1, block.order.edges):
+                state = _step(state, rings, query, block, step, shape, True, ME, C)
+        for step in range(block.order.edges, block.order.steps):
+            state = _step(state, rings, query, block, step, shape, False, ME, C)
 
-        probabilities = unpack(pairs, values[0], operand_layout(C.width))
-        out = warpgroup_mma(probabilities, acquire(values, value_at), out, is_async=True)
-        total = gl.convert_layout(gl.sum(totals, 1), row_layout)
-        peak = gl.convert_layout(peak, row_layout)
-        out, probabilities = warpgroup_mma_wait(0, deps=[out, probabilities])
-        release(values, value_at)
-        value_at = advance(values, value_at)
+        last_weights = unpack(state.weights, rings.value.tiles, operand_layout(C.width))
+        out = warpgroup_mma(last_weights, acquire(rings.value, state.value_at), state.out, is_async=True)
+        row_sum = gl.convert_layout(gl.sum(state.row_sums, 1), row_layout)
+        row_max = gl.convert_layout(state.row_max, row_layout)
+        out, last_weights = warpgroup_mma_wait(0, deps=[out, last_weights])
+        release(rings.value, state.value_at)
+        key_at, value_at = state.key_at, advance(rings.value.tiles, state.value_at)
 
-        if part >= 0:
-            _leave_part(Parts, part, out, total, peak, ME, C)
+        if job.part >= 0:
+            _leave_part(outputs.parts, job.part, out, row_sum, row_max, ME, C)
         else:
-            staging = outputs.index(ME if Scales[0] is not None else query_at[0])
-            if C.width < C.depth:
-                staging = staging.slice(0, C.width, 3)
-            out *= gl.where(total == 0, 0.0, 1 / total)[:, None]
-            staging.store(out.to(Out.dtype).reshape(staging.shape))
-            fence_async_shared()
-            tma_store(Out, [batch, head, first_row, column], staging)
-            if Lse is not None:
-                rows = first_row + gl.arange(0, ROWS, row_layout)
-                gl.store(Lse + flat_head * shape.queries + rows, peak + gl.log(total), mask=rows < shape.queries)
+            _store_output(
+                outputs, ME if C.int8 else query_at.slot, job, block.first_row, out, row_sum, row_max, shape, C
+            )
         if C.query_stages == 1:
             tma.store_wait(0)
-            release(queries, query_at)
-        query_at = advance(queries, query_at, C.consumers)
+            release(rings.query, query_at)
+        query_at = advance(rings.query.tiles, query_at, C.consumers)
 
     tma.store_wait(0)
 
 
 @gluon.jit
-def attention(
-    Q, K, V, Out, Lse, Parts, Mask, QueryScales, KeyScales, Lists,
-    mask_layout, list_layout, shape, schedule, scale, C: gl.constexpr,
-):  # fmt: skip
-    rings = (
+def attention(Q, K, V, Out, Lse, Parts, Mask, aids, layouts, shape, schedule, scale, C: gl.constexpr):
+    rings = Rings(
         make_ring(Q, C.query_stages * C.consumers, 1),
         make_ring(K, C.key_stages, C.consumers),
         make_ring(V, C.value_stages, C.consumers),
     )
     # The output leaves from its query's slot, unless that is int8 and too small.
-    if QueryScales is None:
-        outputs = rings[0][0]
+    if C.int8:
+        staging = gl.allocate_shared_memory(Out.dtype, [C.consumers, 1, 1, ROWS, C.width], Out.layout)
     else:
-        outputs = gl.allocate_shared_memory(Out.dtype, [C.consumers, 1, 1, ROWS, C.width], Out.layout)
+        staging = rings.query.tiles
     fence_async_shared()
-    scales = (QueryScales, KeyScales)
-    shared = (rings, outputs, Out, Lse, Parts, Mask, scales, Lists, mask_layout, list_layout, shape, schedule, scale)
+    outputs = Outputs(staging, Out, Lse, Parts)
     if C.consumers == 2:
         gl.warp_specialize(
             [
-                (_consumer, (shared, 0, C)),
-                (_consumer, (shared, 1, C)),
-                (_producer, (rings, Q, K, V, Lists, list_layout, shape, schedule, C)),
+                (_consumer, (rings, outputs, Mask, aids, layouts, shape, schedule, scale, 0, C)),
+                (_consumer, (rings, outputs, Mask, aids, layouts, shape, schedule, scale, 1, C)),
+                (_producer, (rings, Q, K, V, aids.lists, layouts.lists, shape, schedule, C)),
             ],
-            [4, 1],
-            [232, 40],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[232, 40],
         )
     else:
         gl.warp_specialize(
             [
-                (_consumer, (shared, 0, C)),
-                (_consumer, (shared, 1, C)),
-                (_consumer, (shared, 2, C)),
-                (_producer, (rings, Q, K, V, Lists, list_layout, shape, schedule, C)),
+                (_consumer, (rings, outputs, Mask, aids, layouts, shape, schedule, scale, 0, C)),
+                (_consumer, (rings, outputs, Mask, aids, layouts, shape, schedule, scale, 1, C)),
+                (_consumer, (rings, outputs, Mask, aids, layouts, shape, schedule, scale, 2, C)),
+                (_producer, (rings, Q, K, V, aids.lists, layouts.lists, shape, schedule, C)),
             ],
-            [4, 4, 1],
-            [160, 160, 32],
+            worker_num_warps=[4, 4, 1],
+            worker_num_regs=[160, 160, 32],
         )

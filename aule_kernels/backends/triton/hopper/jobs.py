@@ -1,7 +1,36 @@
 """Which queries and key tiles a thread block works on. The producer and the consumers each work it out."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+
+class Job(NamedTuple):
+    """One block of queries, for one slice of one head, over a range of key tiles."""
+
+    batch: Any
+    head: Any
+    block: Any
+    first_column: Any  # of the values
+    first_tile: Any
+    stop_tile: Any
+    part: Any  # where it leaves its sums, or -1 if it has all the keys
+
+
+class TileOrder(NamedTuple):
+    """A job's tiles. The first `edges` of its `steps` need masking.
+
+    The first tile always counts as an edge, since it sets the softmax's maximum. Without a mask, tiles run
+    backwards from `stop`, so that the ragged one and those on the diagonal come first. With a mask they come
+    from a list, which has the `mixed` ones at its front and the clear ones at its back.
+    """
+
+    steps: Any
+    edges: Any
+    stop: Any
+    entries: Any
+    mixed: Any
 
 
 @gluon.jit
@@ -16,8 +45,7 @@ def job_count(shape, schedule):
 
 
 @gluon.jit
-def find_job(index, shape, schedule):
-    """The item, its range of tiles, and where a part of an item leaves its sums (-1 for a whole one)."""
+def find_job(index, shape, schedule, C: gl.constexpr):
     me = gl.program_id(0)
     item = index * gl.num_programs(0) + me
     first, stop, part = gl.to_tensor(0), shape.tiles, gl.to_tensor(-1)
@@ -27,12 +55,7 @@ def find_job(index, shape, schedule):
         first = gl.maximum(begin - split_item * shape.tiles, 0)
         stop = gl.minimum(begin + schedule.share - split_item * shape.tiles, shape.tiles)
         item, part = schedule.whole_items + split_item, me + split_item
-    return item, first, stop, part
 
-
-@gluon.jit
-def locate(item, shape, C: gl.constexpr):
-    """An item's batch entry, head, block of queries and first value column."""
     rest = item // shape.blocks
     block = item - rest * shape.blocks
     if C.causal:
@@ -42,32 +65,26 @@ def locate(item, shape, C: gl.constexpr):
         column = rest % shape.slices * C.width
         rest //= shape.slices
     batch = rest // shape.heads
-    return batch, rest - batch * shape.heads, block, column
+    return Job(batch, rest - batch * shape.heads, block, column, first, stop, part)
 
 
 @gluon.jit
-def plan_tiles(batch, head, block, first, stop, Lists, list_layout, shape, C: gl.constexpr):
-    """The order of a job's tiles, how many there are, and how many at the front need masking.
-
-    The first tile always counts as one of those, since it sets the softmax's reference. Without a mask,
-    tiles run from last to first, so that the ragged one and those on the diagonal come at the front.
-    """
-    if Lists is not None:
-        entries = Lists + batch * list_layout.batch + head * list_layout.head + block * list_layout.row
-        mixed = gl.load(entries)
-        return (entries + 2, mixed), mixed + gl.load(entries + 1), gl.maximum(mixed, 1)
+def order_tiles(job, Lists, list_layout, shape, C: gl.constexpr):
+    if C.masked:
+        List = Lists + job.batch * list_layout.batch + job.head * list_layout.head + job.block * list_layout.row
+        mixed = gl.load(List)
+        return TileOrder(mixed + gl.load(List + 1), gl.maximum(mixed, 1), 0, List + 2, mixed)
     elif C.causal:
-        position = block * C.rows + shape.shift
-        stop = gl.minimum(gl.maximum(position + C.rows - 1, 0) // C.keys + 1, stop)
-        return (stop,), stop, gl.maximum(stop - gl.maximum(position + 1, 0) // C.keys, 1)
+        position = job.block * C.rows + shape.shift
+        stop = gl.minimum(gl.maximum(position + C.rows - 1, 0) // C.keys + 1, job.stop_tile)
+        return TileOrder(stop, gl.maximum(stop - gl.maximum(position + 1, 0) // C.keys, 1), stop, 0, 0)
     else:
-        return (stop,), stop - first, gl.to_tensor(1)
+        return TileOrder(job.stop_tile - job.first_tile, gl.to_tensor(1), job.stop_tile, 0, 0)
 
 
 @gluon.jit
-def tile_at(order, step, shape):
-    if len(order) == 2:
-        entries, mixed = order
-        return gl.load(entries + gl.where(step < mixed, step, shape.tiles - 1 - step + mixed))
+def tile_at(order, step, shape, C: gl.constexpr):
+    if C.masked:
+        return gl.load(order.entries + gl.where(step < order.mixed, step, shape.tiles - 1 - step + order.mixed))
     else:
-        return order[0] - 1 - step
+        return order.stop - 1 - step

@@ -7,12 +7,13 @@ NEG_INF = tl.constexpr(float("-inf"))
 
 
 @triton.jit
-def list_tiles(Mask, Lists, mask_layout, counts, shape, ROWS: tl.constexpr, CHUNK: tl.constexpr, C: tl.constexpr):
+def list_tiles(
+    Mask, Lists, mask_layout, heads, blocks, shape, ROWS: tl.constexpr, CHUNK: tl.constexpr, C: tl.constexpr
+):
     """For each block of queries, list the key tiles that its mask does not hide whole.
 
     A list is two counts, then the mixed tiles from the front and the clear ones from the back.
     """
-    heads, blocks = counts
     index = tl.program_id(0)
     Mask += index // (heads * blocks) * mask_layout.batch + index // blocks % heads * mask_layout.head
     entries = Lists + index.to(tl.int64) * (shape.tiles + 2) + 2
@@ -56,27 +57,27 @@ def merge_parts(Parts, Out, Lse, out_layout, value_dim, shape, schedule, ROWS: t
     last_owner = ((split_item + 1) * shape.tiles - 1) // schedule.share
 
     out = tl.zeros([ROWS, C.width], tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    peak = tl.full([ROWS], NEG_INF, tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    row_max = tl.full([ROWS], NEG_INF, tl.float32)
     for owner in range(first_owner, last_owner + 1):
         part = Parts + (owner + split_item) * (C.rows * (C.width + 2))
         part_out = tl.load(part + rows[:, None] * C.width + columns[None, :])
-        part_total = tl.load(part + C.rows * C.width + rows)
-        part_peak = tl.load(part + C.rows * (C.width + 1) + rows)
-        raised = tl.maximum(peak, part_peak)
-        reference = tl.where(raised == NEG_INF, 0.0, raised)
-        old, new = tl.exp(peak - reference), tl.exp(part_peak - reference)
+        part_sum = tl.load(part + C.rows * C.width + rows)
+        part_max = tl.load(part + C.rows * (C.width + 1) + rows)
+        new_max = tl.maximum(row_max, part_max)
+        finite_max = tl.where(new_max == NEG_INF, 0.0, new_max)
+        old, new = tl.exp(row_max - finite_max), tl.exp(part_max - finite_max)
         out = out * old[:, None] + part_out * new[:, None]
-        total = total * old + part_total * new
-        peak = raised
+        row_sum = row_sum * old + part_sum * new
+        row_max = new_max
 
     item = schedule.whole_items + split_item
     rows += item % shape.blocks * C.rows
     columns += item // shape.blocks % shape.slices * C.width
     flat_head = item // (shape.blocks * shape.slices)
     Out += flat_head // shape.heads * out_layout.batch + flat_head % shape.heads * out_layout.head
-    out *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    out *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
     inside = (rows < shape.queries)[:, None] & (columns < value_dim)[None, :]
     tl.store(Out + rows[:, None] * out_layout.row + columns[None, :], out.to(Out.dtype.element_ty), inside)
     if Lse is not None:
-        tl.store(Lse + flat_head.to(tl.int64) * shape.queries + rows, peak + tl.log(total), rows < shape.queries)
+        tl.store(Lse + flat_head.to(tl.int64) * shape.queries + rows, row_max + tl.log(row_sum), rows < shape.queries)

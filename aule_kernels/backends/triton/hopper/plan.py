@@ -7,14 +7,27 @@ import torch
 import triton
 
 from aule_kernels.backends.base import Result
+from aule_kernels.backends.triton.arguments import (
+    FLOATS,
+    INTEGERS,
+    Descriptor,
+    Layout,
+    Pointer,
+    Wide,
+    constants,
+    layout,
+)
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.hopper import forward, passes
-from aule_kernels.backends.triton.hopper.config import ROWS, Config, Schedule, Shape
-from aule_kernels.backends.triton.hopper.operands import Operand, operand
+from aule_kernels.backends.triton.hopper.config import ROWS, Config, Layouts, Schedule, Shape
+from aule_kernels.backends.triton.hopper.operands import descriptor
 from aule_kernels.backends.triton.memory import allocator, lse_allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
-from aule_kernels.backends.triton.program import Constant, Layout, Program, Wide, layout, pointer
+from aule_kernels.backends.triton.program import Program, load_all
+from aule_kernels.backends.triton.triton_private import gluon_source_type
 from aule_kernels.core.problem import Problem, Tensors
+
+gluon_source_type()  # without it this module must not import, so that the kernel steps aside
 
 # By padded head_dim. Each fills the 227 KiB of shared memory or the register file, whichever ends first.
 CONFIGS = {
@@ -46,15 +59,15 @@ class Plan(NamedTuple):
     list_ints: int
 
 
-def _operands(problem: Problem, config: Config, mode: Mode = EXACT) -> tuple[Operand, ...]:
+def _descriptors(problem: Problem, config: Config) -> dict[str, Descriptor]:
     per_key = (problem.batch, problem.kv_heads, problem.keys)
-    scored = torch.int8 if mode.int8 else problem.dtype
-    return (
-        operand((*problem.out_shape[:3], problem.head_dim), problem.query_strides, ROWS, config.depth, scored),
-        operand((*per_key, problem.head_dim), problem.key_strides, config.keys, config.depth, scored),
-        operand((*per_key, problem.value_dim), problem.value_strides, config.keys, config.width, problem.dtype),
-        operand(problem.out_shape, problem.out_strides, ROWS, config.width, problem.dtype),
-    )
+    scored = torch.int8 if config.int8 else problem.dtype
+    return {
+        "Q": descriptor((*problem.out_shape[:3], problem.head_dim), problem.query_strides, ROWS, config.depth, scored),
+        "K": descriptor((*per_key, problem.head_dim), problem.key_strides, config.keys, config.depth, scored),
+        "V": descriptor((*per_key, problem.value_dim), problem.value_strides, config.keys, config.width, problem.dtype),
+        "Out": descriptor(problem.out_shape, problem.out_strides, ROWS, config.width, problem.dtype),
+    }
 
 
 def refusals(problem: Problem) -> list[str]:
@@ -63,7 +76,7 @@ def refusals(problem: Problem) -> list[str]:
         reasons.append("head_dim is not a multiple of 8")
     elif not problem.aligned or any(
         each.strides[3] != 1 or any(stride % 8 or not 0 < stride < 2**39 for stride in each.strides[:3])
-        for each in _operands(problem, CONFIGS[64])
+        for each in _descriptors(problem, CONFIGS[64]).values()
     ):
         reasons.append("TMA needs rows that are dense and aligned to 16 bytes")
     if problem.mask and problem.mask.strides[3] != 1 and problem.keys > 1:
@@ -76,7 +89,14 @@ def refusals(problem: Problem) -> list[str]:
 def choose_config(problem: Problem, mode: Mode = EXACT) -> Config:
     depth = min(max(triton.next_power_of_2(max(problem.head_dim, problem.value_dim)), 64), 512)
     mask_rows = not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
-    config = dataclasses.replace(CONFIGS[depth], causal=problem.causal, mask_rows=mask_rows, trains=problem.needs_grad)
+    config = dataclasses.replace(
+        CONFIGS[depth],
+        causal=problem.causal,
+        int8=mode.int8,
+        masked=problem.mask is not None,
+        mask_rows=mask_rows,
+        trains=problem.needs_grad,
+    )
     if mode != EXACT or (96 < problem.head_dim <= depth == 128 and not problem.mask):
         config = dataclasses.replace(config, **TALL, mask_blocks=mode.listed > 0)
     if problem.mask and not mode.listed:  # a tile of the mask takes registers too
@@ -117,13 +137,16 @@ def _lister(problem: Problem, config: Config, shape: Shape) -> Program:
     assert problem.mask is not None
     batch, heads, blocks = _list_counts(problem, shape)
     rows, chunk = (16, 8) if config.mask_rows else (1, 64)
-    return Program(
-        passes.list_tiles,
-        batch * heads * blocks,
-        [pointer(problem.mask.dtype, aligned=False), pointer(torch.int32)],
-        [_mask_layout(problem), (heads, blocks), shape, Constant(rows), Constant(chunk), Constant(config)],
-        {"num_warps": 16},
-    )
+    arguments = {
+        "Mask": Pointer(problem.mask.dtype, aligned=False),
+        "Lists": INTEGERS,
+        "mask_layout": _mask_layout(problem),
+        "heads": heads,
+        "blocks": blocks,
+        "shape": shape,
+        **constants(ROWS=rows, CHUNK=chunk, C=config),
+    }
+    return Program(passes.list_tiles, batch * heads * blocks, arguments, {"num_warps": 16})
 
 
 def _mask_layout(problem: Problem, vectors: bool = False) -> Layout | None:
@@ -145,37 +168,29 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
     items = problem.batch * problem.heads * shape.slices * shape.blocks
     blocks, schedule = _schedule(problem, config, items, shape.tiles, card.processors)
     split_items = items - schedule.whole_items
-    lse = pointer(torch.float32) if problem.needs_lse or problem.needs_grad else None
     lister = _lister(problem, config, shape) if problem.mask and not mode.listed else None
-    layouts = (_mask_layout(problem, vectors=config.mask_blocks), _list_layout(problem, shape))
-    main = Program(
-        forward.attention,
-        blocks,
-        [
-            *(each.argument() for each in _operands(problem, config, mode)),
-            lse,
-            pointer(torch.float32),
-            pointer(problem.mask.dtype, aligned=config.mask_blocks) if problem.mask else None,
-            *[pointer(torch.float32) if mode.int8 else None] * 2,
-            pointer(torch.int32) if problem.mask else None,
-        ],
-        [*layouts, shape, schedule, problem.scale, Constant(config)],
-        {"num_warps": 4, "maxnreg": 168 if config.consumers == 2 else 128},
-    )
-    merge = Program(
-        passes.merge_parts,
-        split_items * config.rows // MERGE_ROWS,
-        [pointer(torch.float32), pointer(problem.dtype), lse],
-        [
-            layout(problem.out_strides, problem.dtype),
-            Constant(problem.value_dim),
-            shape,
-            schedule,
-            Constant(MERGE_ROWS),
-            Constant(config),
-        ],
-        {"num_warps": 4},
-    )
+    common = {
+        "Lse": FLOATS if problem.needs_lse or problem.needs_grad else None,
+        "Parts": FLOATS,
+        "shape": shape,
+        "schedule": schedule,
+        **constants(C=config),
+    }
+    for_main = {
+        **_descriptors(problem, config),
+        "Mask": problem.mask and Pointer(problem.mask.dtype, aligned=config.mask_blocks),
+        "aids": mode.aids._replace(lists=problem.mask and INTEGERS),
+        "layouts": Layouts(_mask_layout(problem, vectors=config.mask_blocks), _list_layout(problem, shape)),
+        "scale": float(problem.scale),
+    }
+    for_merge = {
+        "Out": Pointer(problem.dtype),
+        "out_layout": layout(problem.out_strides, problem.dtype),
+        **constants(value_dim=problem.value_dim, ROWS=MERGE_ROWS),
+    }
+    options = {"num_warps": 4, "maxnreg": 168 if config.consumers == 2 else 128}
+    main = Program(forward.attention, blocks, common | for_main, options)
+    merge = Program(passes.merge_parts, split_items * config.rows // MERGE_ROWS, common | for_merge, {"num_warps": 4})
     return Plan(
         main,
         merge=None if problem.causal or problem.mask else merge,
@@ -189,7 +204,7 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
     plan = make_plan(problem, card, mode)
     device = problem.device
     # The merge loads even if this length does not split, so that no later length has to compile it.
-    main, merge, lister = (p.load(card, device) if p else None for p in (plan.main, plan.merge, plan.lister))
+    main, merge, lister = load_all(card, device, plan.main, plan.merge, plan.lister)
     part_floats, wants_lse = plan.part_floats, problem.needs_lse or problem.needs_grad
     new_output, new_lse = (
         allocator(device, problem.dtype, problem.out_shape, problem.out_strides),
@@ -201,18 +216,16 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
     )
 
     def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
-        assert main is not None
         query, key, value, mask = tensors[:4]
         out = new_output()
         lse = new_lse() if wants_lse else None
-        parts = new_parts() if part_floats else 0
-        query_scales, key_scales, lists = aids
+        parts = new_parts() if part_floats else out  # which nothing reads or writes unless an item is split
         if lister:
-            lists = new_lists()
-            lister(mask, lists)
-        main(query, key, value, out, lse, parts, mask, query_scales, key_scales, lists)
-        if merge and part_floats:
-            merge(parts, out, lse)
+            aids = Aids(aids.query_scales, aids.key_scales, new_lists())
+            lister(Mask=mask, Lists=aids.lists)
+        main(Q=query, K=key, V=value, Out=out, Lse=lse, Parts=parts, Mask=mask, aids=aids)
+        if part_floats:
+            merge(Parts=parts, Out=out, Lse=lse)
         return out, lse
 
     return run

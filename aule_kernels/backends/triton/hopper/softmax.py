@@ -1,9 +1,9 @@
 """The two ways from a tile of scores to weights.
 
-Softmax gives the same answer for any reference subtracted from the scores. A running maximum only keeps
-exp in range, and it costs a maximum and a rescale on every tile. `quick` keeps the reference as it is, and
-the row sums that it needs anyway show if a weight grew too large. Then `careful` redoes that one tile.
-The reference is always a score that the row has seen, so nothing that matters underflows.
+Softmax gives the same answer whatever is subtracted from a row's scores. The online softmax subtracts the running
+maximum only to keep exp in range, and pays for a maximum and a rescale on every tile. The fixed-maximum softmax
+leaves `row_max` as it is, and the row sums that it needs anyway show if a weight grew too large. The online one
+then redoes that one tile. `row_max` is never above the row's log-sum-exp, so nothing that matters underflows.
 """
 
 from triton.experimental import gluon
@@ -53,60 +53,30 @@ def unpack(pairs, like, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def quick(products, scale, peak):
-    return gl.exp2(gl.fma(products, scale * LOG2_E, (peak * -LOG2_E)[:, None]))
+def fixed_max_weights(products, scale, row_max):
+    return gl.exp2(gl.fma(products, scale * LOG2_E, (row_max * -LOG2_E)[:, None]))
 
 
 @gluon.jit
-def careful(scores, peak):
-    """The weights, the raised peak, and the factor for all that was summed before.
+def online_weights(scores, old_max):
+    """The weights, the new maximum, and the factor for all that was summed before.
 
     In natural units, since a mask of `finfo.min` times log2(e) would overflow.
     """
-    raised = gl.maximum(peak, gl.max(scores, 1))
-    reference = gl.where(raised == NEG_INF, 0.0, raised)
-    return gl.exp2((scores - reference[:, None]) * LOG2_E), raised, gl.exp2((peak - reference) * LOG2_E)
+    row_max = gl.maximum(old_max, gl.max(scores, 1))
+    finite_max = gl.where(row_max == NEG_INF, 0.0, row_max)
+    return gl.exp2((scores - finite_max[:, None]) * LOG2_E), row_max, gl.exp2((old_max - finite_max) * LOG2_E)
 
 
 @gluon.jit
-def too_coarse(peak):
-    """Infinite where a peak is so large that adding a logarithm to it would be lost in rounding."""
-    return gl.where(gl.abs(peak) < 65536.0, 0.0, -NEG_INF)
+def too_coarse(row_max):
+    """Infinite where a maximum is so large that adding a logarithm to it would be lost in rounding."""
+    return gl.where(gl.abs(row_max) < 65536.0, 0.0, -NEG_INF)
 
 
 @gluon.jit
-def lowered(sums, peak):
-    """The raised peak, and the factor, that bring a row's sum for this tile down to 1."""
-    tile_total = gl.convert_layout(gl.sum(sums, 1), peak.type.layout, assert_trivial=True)
-    raised = peak + gl.log(gl.maximum(tile_total, 1.0))
-    return raised, gl.exp2((peak - raised) * LOG2_E)
-
-
-@gluon.jit
-def _hide(scores, first_row, first_key, mask, shape, C: gl.constexpr):
-    """`mask` is a pointer to this head's mask and its row stride, or empty."""
-    layout: gl.constexpr = scores.type.layout
-    rows = first_row + gl.arange(0, scores.shape[0], gl.SliceLayout(1, layout))[:, None]
-    keys = gl.arange(0, C.keys, gl.SliceLayout(0, layout))[None, :]
-    visible = keys < shape.keys - first_key
-    if len(mask) > 0:
-        entries = mask[0] + first_key
-        if C.mask_rows:
-            entries = entries + gl.minimum(rows, shape.queries - 1) * mask[1]
-        values = gl.load(entries + keys, mask=visible, other=0)
-        if values.dtype.is_floating():
-            scores += values.to(gl.float32)
-        else:
-            visible = values != 0
-    if C.causal:
-        visible = keys <= gl.minimum(rows + shape.shift, shape.keys - 1) - first_key
-    return gl.where(visible, scores, NEG_INF)
-
-
-@gluon.jit
-def masked(scores, edge, shape, C: gl.constexpr):
-    """`edge` is the tile's bias alone, or its place and the mask."""
-    if C.mask_blocks:
-        return scores + edge[0][None, :]
-    else:
-        return _hide(scores, *edge, shape, C)
+def raise_max(sums, old_max):
+    """The new maximum, and the factor, that bring a row's sum for this tile down to 1."""
+    tile_sum = gl.convert_layout(gl.sum(sums, 1), old_max.type.layout, assert_trivial=True)
+    row_max = old_max + gl.log(gl.maximum(tile_sum, 1.0))
+    return row_max, gl.exp2((old_max - row_max) * LOG2_E)

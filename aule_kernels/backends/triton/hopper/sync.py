@@ -1,5 +1,7 @@
 """How the producer and the consumers wait for one another."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
@@ -13,6 +15,19 @@ sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier  # those of one
 VOTE_BARRIER = gl.constexpr(8)
 
 
+class Ring(NamedTuple):
+    """Slots for tiles in shared memory, each with two barriers."""
+
+    tiles: Any
+    filled: Any
+    free: Any
+
+
+class Cursor(NamedTuple):
+    slot: Any
+    lap: Any  # its parity, which is the phase that a barrier is waited for
+
+
 @gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
@@ -23,51 +38,47 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def make_ring(source, SLOTS: gl.constexpr, READERS: gl.constexpr):
-    """Tiles in shared memory, each with a barrier for "filled" and one for "free"."""
     block: gl.constexpr = source.block_type.shape
     tiles = gl.allocate_shared_memory(source.dtype, [SLOTS, 1, 1, block[2], block[3]], source.layout)
-    return tiles, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS)
+    return Ring(tiles, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS))
 
 
 @gluon.jit
-def start():
-    """A cursor into a ring: a slot, and the parity of the lap."""
-    return gl.to_tensor(0), gl.to_tensor(0)
+def start(SLOT: gl.constexpr = 0):
+    return Cursor(gl.to_tensor(SLOT), gl.to_tensor(0))
 
 
 @gluon.jit
-def advance(ring, cursor, STEP: gl.constexpr = 1):
-    slot, lap = cursor
-    wraps = slot + STEP >= ring[0].shape[0]
-    return gl.where(wraps, slot + STEP - ring[0].shape[0], slot + STEP), lap ^ wraps.to(gl.int32)
+def advance(tiles, cursor, STEP: gl.constexpr = 1):
+    SLOTS: gl.constexpr = tiles.shape[0]
+    wraps = cursor.slot + STEP >= SLOTS
+    return Cursor(gl.where(wraps, cursor.slot + STEP - SLOTS, cursor.slot + STEP), cursor.lap ^ wraps.to(gl.int32))
 
 
 @gluon.jit
 def fill(ring, cursor, source, batch, head, row, column):
     """Rows and columns outside the tensor arrive as zeros."""
-    tiles, filled, free = ring
-    slot, lap = cursor
-    mbarrier.wait(free.index(slot), lap ^ 1)
-    mbarrier.expect(filled.index(slot), source.block_type.nbytes)
-    tma_load(source, [batch, head, row, column], filled.index(slot), tiles.index(slot))
-    return advance(ring, cursor)
+    mbarrier.wait(ring.free.index(cursor.slot), cursor.lap ^ 1)
+    mbarrier.expect(ring.filled.index(cursor.slot), source.block_type.nbytes)
+    tma_load(source, [batch, head, row, column], ring.filled.index(cursor.slot), ring.tiles.index(cursor.slot))
+    return advance(ring.tiles, cursor)
 
 
 @gluon.jit
-def peek(ring, cursor):
-    tile = ring[0].index(cursor[0])
+def peek(tiles, slot):
+    tile = tiles.index(slot)
     return tile.reshape([tile.shape[2], tile.shape[3]])
 
 
 @gluon.jit
 def acquire(ring, cursor):
-    mbarrier.wait(ring[1].index(cursor[0]), cursor[1])
-    return peek(ring, cursor)
+    mbarrier.wait(ring.filled.index(cursor.slot), cursor.lap)
+    return peek(ring.tiles, cursor.slot)
 
 
 @gluon.jit
 def release(ring, cursor, pred=True):
-    mbarrier.arrive(ring[2].index(cursor[0]), pred=pred)
+    mbarrier.arrive(ring.free.index(cursor.slot), pred=pred)
 
 
 @gluon.constexpr_function

@@ -2,12 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
+from aule_kernels.backends.triton.arguments import Layout
 from aule_kernels.backends.triton.card import KIB, Card
-from aule_kernels.core.problem import Problem
 
 
 class Tile(NamedTuple):
@@ -16,6 +14,11 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # a cap, so that one more thread block fits
+
+    @property
+    def options(self) -> dict[str, int]:
+        cap = {"maxnreg": self.registers} if self.registers else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,23 +33,35 @@ class Config:
     has_right: bool
     bottom_right: bool
     softcap: bool
+    alibi: bool
+    dropout: bool
+    masked: bool
     mask_rows: bool  # the mask differs from query to query
     additive: bool
+    int8: bool
     # Scores go to base 2 with the scale, unless a bias is added: finfo.min times log2(e) would overflow.
-    # Nor in fp32, where that product's rounding shows.
     natural_units: bool
     wide_offsets: bool  # offsets within a tile need 64 bits
-    steady: bool  # try the inner tiles without a running maximum first
-    # Weights that are rebuilt from the LSE carry its rounding. That shows in fp32, and beside a mask such as
-    # finfo.min, which leaves the LSE no bits for the log of the sum.
+    fixed_max: bool  # try the inner tiles without an online maximum first
+    # Weights that are rebuilt from the LSE carry its rounding. A mask such as finfo.min leaves the LSE no bits for
+    # the log of the sum.
     renormalise: bool
-    # The softmax's gradient has an offset, out . out_grad, which must cancel exactly where one key fills a row.
-    # It does not under dropout, which rounds that row's output, or in fp32, where the order of the sum shows.
-    refine_offsets: bool
+    # The softmax's gradient subtracts delta = out . out_grad, which must cancel exactly where one key fills a row.
+    # It does not under dropout, which rounds that row's output.
+    refine_delta: bool
     thirds: bool  # fp32 goes through the matrix units, as three bf16 parts
-    lone_query: bool
     # The interpreter cannot multiply bfloat16, or round to it.
     emulate_bfloat16: bool
+
+
+class Layouts(NamedTuple):
+    query: Layout
+    key: Layout
+    value: Layout
+    out: Layout
+    query_grad: Layout | None = None
+    key_grad: Layout | None = None
+    value_grad: Layout | None = None
 
 
 class Shape(NamedTuple):
@@ -67,8 +82,9 @@ class Rule(NamedTuple):
     right: int
     drop_below: int
     keep_scale: float
-    mask_layout: Any
-    slope_strides: Any
+    mask_layout: Layout | None
+    slope_entry_stride: int | None
+    slope_head_stride: int | None
 
 
 # For 16-bit inputs, by padded head_dim. ROOMY is for Hopper. TIGHT is for cards with less shared memory,
@@ -110,16 +126,10 @@ FEW_KEYS = 128
 _FEW_KEYS_TILE = Tile(64, 32, 4, 2)
 # For heads of 128. Two of these fit a multiprocessor, and read each key for twice as many queries as a 64-row tile.
 HOPPER_INT8 = Tile(128, 64, 8, 3, registers=128)
-HOPPER_STEADY = Tile(128, 64, 8, 2, registers=128)
+HOPPER_FIXED_MAX = Tile(128, 64, 8, 2, registers=128)
 # Where two tiles of different swizzles take turns at one address, ptxas 12.8 builds a wgmma descriptor from
 # registers that it has not set, and the result is wrong. A tile under 64 rows gets the older instruction.
 WITHOUT_WGMMA = Tile(32, 32, 2, 2)
-
-
-def has_lone_query(problem: Problem) -> bool:
-    """Plain attention sums one query's scores as a tree, which in fp32 rounds less than a matrix product."""
-    sees_one_key = problem.causal and not problem.bottom_right
-    return problem.dtype == torch.float32 and problem.queries == 1 and not (problem.sequences or sees_one_key)
 
 
 def first_tile(kernel: str, card: Card, padded_dim: int, itemsize: int, keys: int, mask_rows: bool) -> Tile:

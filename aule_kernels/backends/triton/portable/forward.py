@@ -1,18 +1,31 @@
-"""The forward kernel: a thread block owns a block of queries, and keeps a running softmax over tiles of keys."""
+"""The forward kernel: a thread block owns a block of queries, and keeps an online softmax over tiles of keys."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.portable.products import narrow, product, row_products
-from aule_kernels.backends.triton.portable.scores import LN_2, LOG2_E, NEG_INF, exp, find_place, keep_factors, to_scores
+from aule_kernels.backends.triton.portable.scores import (
+    LN_2,
+    LOG2_E,
+    NEG_INF,
+    Scoring,
+    exp,
+    find_scoring,
+    keep_factors,
+    to_scores,
+)
 from aule_kernels.backends.triton.portable.tiles import (
+    Matrix,
     edge_count,
     edge_tile,
     find_block,
     find_sequence,
     load_tile,
-    matrix,
+    per_key,
+    per_query,
     split_tiles,
     store_tile,
 )
@@ -20,131 +33,152 @@ from aule_kernels.backends.triton.portable.tiles import (
 KEY_BLOCK = tl.constexpr(mode.KEY_BLOCK)
 QUERY_BLOCK = tl.constexpr(mode.QUERY_BLOCK)
 # exp2 gives 0 below 2^-126, and a sum that a later tile scales by that must be negligible.
-LARGEST_STEADY_SUM = tl.constexpr(2.0**110)
-# Steady scores are not rounded before the subtraction, and others are. Up to here, the weights agree.
-LARGEST_STEADY_PEAK = tl.constexpr(2.0**12)
+LARGEST_FIXED_SUM = tl.constexpr(2.0**110)
+# Under a fixed maximum, scores are not rounded before the subtraction, and others are. Up to here, the weights agree.
+LARGEST_FIXED_MAX = tl.constexpr(2.0**12)
+
+
+class Softmax(NamedTuple):
+    """The tiles so far: each row's weighted values and its sum of weights, both relative to `row_max`."""
+
+    out: Any
+    row_sum: Any
+    row_max: Any
+
+
+class Block(NamedTuple):
+    """A thread block's queries, and what they attend to."""
+
+    query: Any  # the tile that stays in registers
+    first_row: Any
+    first_column: Any  # of the values
+    query_rows: Matrix
+    key_rows: Matrix
+    value_rows: Matrix
+    scale: Any  # in int8, one for each row
+    key_scales: Any  # in int8
 
 
 @triton.jit
-def _products(query, operands, row, first_key, rule, EDGE: tl.constexpr, C: tl.constexpr):
+def _products(block, first_key, EDGE: tl.constexpr, C: tl.constexpr):
     """A tile of products, and the scale that makes them scores."""
-    queries, keys, _, scales = operands
-    key = load_tile(keys, first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
-    products = row_products(query, key, None, C)
+    key = load_tile(block.key_rows, first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
+    products = row_products(block.query, key, None, C)
     # A head too wide for registers keeps one chunk of its queries there, and rereads the rest from the cache.
     for chunk in tl.static_range(C.depth, C.head_dim, C.depth):
-        key = load_tile(keys, first_key, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
-        query_chunk = load_tile(queries, row, chunk, C.rows, C.depth, C.head_dim, True, C)
-        products = row_products(query_chunk, key, products, C)
+        key = load_tile(block.key_rows, first_key, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
+        query = load_tile(block.query_rows, block.first_row, chunk, C.rows, C.depth, C.head_dim, True, C)
+        products = row_products(query, key, products, C)
 
-    scale = rule.scale
-    if len(scales) > 0:
-        products, scale = products.to(tl.float32), scales[0] * tl.load(scales[1] + first_key // KEY_BLOCK)
+    scale = block.scale
+    if C.int8:
+        products, scale = products.to(tl.float32), scale * tl.load(block.key_scales + first_key // KEY_BLOCK)
     return products, scale
 
 
 @triton.jit
-def _step(state, query, operands, row, first_key, column, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
-    out, total, peak = state
-    products, scale = _products(query, operands, row, first_key, rule, EDGE, C)
-    row_index, key_index = row + tl.arange(0, C.rows)[:, None], first_key + tl.arange(0, C.keys)[None, :]
-    scores = to_scores(products, scale, row_index, key_index, extras, place, rule, EDGE, C)
-    raised = tl.maximum(peak, tl.max(scores, 1))
-    reference = tl.where(raised == NEG_INF, 0.0, raised)
-    weights, shrink = exp(scores - reference[:, None], C), exp(peak - reference, C)
-    total = total * shrink + tl.sum(weights, 1)
-    if extras[2] is not None:
-        weights *= keep_factors(row_index, key_index, place, rule)
-    value = load_tile(operands[2], first_key, column, C.keys, C.width, C.value_dim, EDGE, C)
+def _online_step(softmax, block, first_key, scoring, rule, MASKED: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
+    products, scale = _products(block, first_key, EDGE, C)
+    rows, keys = block.first_row + tl.arange(0, C.rows)[:, None], first_key + tl.arange(0, C.keys)[None, :]
+    scores = to_scores(products, scale, rows, keys, scoring, rule, MASKED, EDGE, C)
+    row_max = tl.maximum(softmax.row_max, tl.max(scores, 1))
+    finite_max = tl.where(row_max == NEG_INF, 0.0, row_max)
+    weights, rescale = exp(scores - finite_max[:, None], C), exp(softmax.row_max - finite_max, C)
+    row_sum = softmax.row_sum * rescale + tl.sum(weights, 1)
+    if C.dropout:
+        weights *= keep_factors(rows, keys, scoring, rule)
+    value = load_tile(block.value_rows, first_key, block.first_column, C.keys, C.width, C.value_dim, EDGE, C)
     if value.dtype == tl.float32:  # the rounding of one long sum would show, so each tile is summed alone
-        out = tl.fma(out, shrink[:, None], product(weights, value, None, C))
+        out = tl.fma(softmax.out, rescale[:, None], product(weights, value, None, C))
     else:
-        out = product(narrow(weights, value.dtype, C), value, out * shrink[:, None], C)
-    return out, total, raised
+        out = product(narrow(weights, value.dtype, C), value, softmax.out * rescale[:, None], C)
+    return Softmax(out, row_sum, row_max)
 
 
 @triton.jit
-def _try_steady(state, query, operands, row, start, stop, column, rule, C: tl.constexpr):
-    """Take unmasked tiles with the first one's maximum as the reference, which needs no rescaling.
+def _try_fixed_max(empty, block, start, stop, C: tl.constexpr):
+    """Take unmasked tiles with the first one's maximum in place of the row's, which needs no rescaling.
 
-    Returns the state and the first tile still to do: all of them again, if any row has left the safe range.
+    Returns the softmax and the first tile still to do: all of them again, if any row has left the safe range.
     """
-    out, total, _ = state
-    products, scale = _products(query, operands, row, start * C.keys, rule, False, C)
-    peak = tl.max(products * (scale * LOG2_E), 1)
+    out, row_sum = empty.out, empty.row_sum
+    products, scale = _products(block, start * C.keys, False, C)
+    row_max = tl.max(products * (scale * LOG2_E), 1)
     for tile in range(start, stop):
-        products, scale = _products(query, operands, row, tile * C.keys, rule, False, C)
-        weights = tl.exp2(tl.fma(products, scale * LOG2_E, -peak[:, None]))
-        total += tl.sum(weights, 1)
-        value = load_tile(operands[2], tile * C.keys, column, C.keys, C.width, C.value_dim, False, C)
+        products, scale = _products(block, tile * C.keys, False, C)
+        weights = tl.exp2(tl.fma(products, scale * LOG2_E, -row_max[:, None]))
+        row_sum += tl.sum(weights, 1)
+        value = load_tile(block.value_rows, tile * C.keys, block.first_column, C.keys, C.width, C.value_dim, False, C)
         out = product(narrow(weights, value.dtype, C), value, out, C)
-    in_range = (total < LARGEST_STEADY_SUM) & (tl.abs(peak) < LARGEST_STEADY_PEAK) & (tl.sum(tl.abs(out), 1) < -NEG_INF)
-    safe = tl.min(in_range.to(tl.int32)) == 1
-    state = (tl.where(safe, out, 0.0), tl.where(safe, total, 0.0), tl.where(safe, peak, NEG_INF))
-    return state, tl.where(safe, stop, start)
+    in_range = (row_sum < LARGEST_FIXED_SUM) & (tl.abs(row_max) < LARGEST_FIXED_MAX)
+    safe = tl.min((in_range & (tl.sum(tl.abs(out), 1) < -NEG_INF)).to(tl.int32)) == 1
+    softmax = Softmax(tl.where(safe, out, 0.0), tl.where(safe, row_sum, 0.0), tl.where(safe, row_max, NEG_INF))
+    return softmax, tl.where(safe, stop, start)
 
 
 @triton.jit
-def attention(
-    Q, K, V, Mask, Slopes, QueryStarts, KeyStarts, Seed, QueryScales, KeyScales, Lists, Out, Lse,
-    layouts, shape, rule, C: tl.constexpr,
-):  # fmt: skip
+def _attend_to_band(softmax, block, scoring, rule, C: tl.constexpr):
+    position = block.first_row + scoring.shift
+    tiles = split_tiles(position, C.rows, scoring.keys, rule.left, rule.right, C.has_left, C.has_right, C.keys)
+    start = tiles.inner_start
+    if C.fixed_max and start < tiles.inner_stop:
+        softmax, start = _try_fixed_max(softmax, block, start, tiles.inner_stop, C)
+    for tile in range(start, tiles.inner_stop):
+        softmax = _online_step(softmax, block, tile * C.keys, scoring, rule, C.masked, False, C)
+    for edge in tl.range(edge_count(tiles), num_stages=1):
+        softmax = _online_step(softmax, block, edge_tile(tiles, edge) * C.keys, scoring, rule, C.masked, True, C)
+    return softmax
+
+
+@triton.jit
+def _attend_to_list(softmax, block, List, listed, scoring, rule, C: tl.constexpr):
+    """The key blocks at the front, under this block's row of the mask, and then the rest of the list, unmasked."""
+    TILES: tl.constexpr = KEY_BLOCK // C.keys  # in a key block
+    bias = scoring.mask + block.first_row // QUERY_BLOCK * rule.mask_layout.row
+    biased, front_tiles = Scoring(scoring.queries, scoring.keys, 0, bias, 0.0, 0), tl.load(List) * TILES
+    for step in range(front_tiles):
+        softmax = _online_step(softmax, block, step * C.keys, biased, rule, True, False, C)
+    for step in range(front_tiles, listed * TILES):
+        first_key = tl.load(List + 2 + step // TILES) * KEY_BLOCK + tl.cast(step, tl.int32) % TILES * C.keys
+        softmax = _online_step(softmax, block, first_key, scoring, rule, False, False, C)
+    return softmax
+
+
+@triton.jit
+def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     SLICES: tl.constexpr = (C.value_dim + C.width - 1) // C.width
-    entry, head, block = find_block(QueryStarts, shape.queries, shape.heads * SLICES, shape.sequences, C.rows)
-    head, column = head // SLICES, head % SLICES * C.width
-    batch, first_query, queries, first_key, keys = find_sequence(QueryStarts, KeyStarts, entry, shape)
-    if block * C.rows >= queries:
+    entry, head, index = find_block(inputs.query_starts, shape.queries, shape.heads * SLICES, shape.sequences, C.rows)
+    head, first_column = head // SLICES, head % SLICES * C.width
+    sequence = find_sequence(inputs, entry, shape)
+    if index * C.rows >= sequence.queries:
         return
     if C.has_right:
-        block = tl.cdiv(queries, C.rows) - 1 - block  # the longest first
-    row = block * C.rows
+        index = tl.cdiv(sequence.queries, C.rows) - 1 - index  # the longest first
+    first_row = index * C.rows
+    flat_head, rows = tl.cast(sequence.batch * shape.heads + head, tl.int64), first_row + tl.arange(0, C.rows)
 
-    flat_head, rows = tl.cast(batch * shape.heads + head, tl.int64), row + tl.arange(0, C.rows)
-    scales = ()
-    if QueryScales is not None:
-        query_scales = tl.load(QueryScales + flat_head * queries + rows, rows < queries, 0.0)
-        scales = (query_scales[:, None] * rule.scale, KeyScales + flat_head // shape.group * tl.cdiv(keys, KEY_BLOCK))
-    operands = (
-        matrix(Q, layouts[0], batch, head, first_query, queries),
-        matrix(K, layouts[1], batch, head // shape.group, first_key, keys),
-        matrix(V, layouts[2], batch, head // shape.group, first_key, keys),
-        scales,
-    )
-    extras = (Mask, Slopes, Seed)
-    place = find_place(extras, rule, entry, head, shape.heads, queries, keys, C)
-    tiles = split_tiles(row + place[2], C.rows, keys, rule.left, rule.right, C.has_left, C.has_right, C.keys)
-    query = load_tile(operands[0], row, 0, C.rows, C.depth, C.head_dim, True, C)
+    scale, key_scales = rule.scale, 0
+    if C.int8:
+        scale *= tl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None]
+        key_scales = aids.key_scales + flat_head // shape.group * tl.cdiv(shape.keys, KEY_BLOCK)
+    queries = per_query(inputs.query, layouts.query, sequence, head)
+    keys = per_key(inputs.key, layouts.key, sequence, head // shape.group)
+    values = per_key(inputs.value, layouts.value, sequence, head // shape.group)
+    scoring = find_scoring(inputs, rule, sequence, entry, head, shape.heads, C)
+    query = load_tile(queries, first_row, 0, C.rows, C.depth, C.head_dim, True, C)
+    block = Block(query, first_row, first_column, queries, keys, values, scale, key_scales)
 
-    state = (
-        tl.zeros([C.rows, C.width], tl.float32),
-        tl.zeros([C.rows], tl.float32),
-        tl.full([C.rows], NEG_INF, tl.float32),
-    )
-    if Lists is not None:
-        PARTS: tl.constexpr = KEY_BLOCK // C.keys
-        entries = Lists + (flat_head * tl.cdiv(queries, QUERY_BLOCK) + row // QUERY_BLOCK) * (shape.listed + 2)
-        biased = tl.load(entries) * PARTS
-        unmasked = (QueryStarts, Slopes, Seed)  # all absent here, and a bare None cannot go in a tuple
-        front = (Mask + row // QUERY_BLOCK * rule.mask_layout.row, Slopes, Seed)
-        for step in range(biased):
-            state = _step(state, query, operands, row, step * C.keys, column, front, place, rule, False, C)
-        for step in range(biased, shape.listed * PARTS):
-            first = tl.load(entries + 2 + step // PARTS) * KEY_BLOCK + tl.cast(step, tl.int32) % PARTS * C.keys
-            state = _step(state, query, operands, row, first, column, unmasked, place, rule, False, C)
+    zeros = tl.zeros([C.rows], tl.float32)
+    softmax = Softmax(tl.zeros([C.rows, C.width], tl.float32), zeros, zeros + NEG_INF)
+    if aids.lists is not None:
+        own_list = flat_head * tl.cdiv(shape.queries, QUERY_BLOCK) + first_row // QUERY_BLOCK
+        List = aids.lists + own_list * (shape.listed + 2)
+        softmax = _attend_to_list(softmax, block, List, shape.listed, scoring, rule, C)
     else:
-        start = tiles[1]
-        if C.steady and start < tiles[2]:
-            state, start = _try_steady(state, query, operands, row, start, tiles[2], column, rule, C)
-        for tile in range(start, tiles[2]):
-            state = _step(state, query, operands, row, tile * C.keys, column, extras, place, rule, False, C)
-        for index in tl.range(edge_count(tiles), num_stages=1):
-            state = _step(
-                state, query, operands, row, edge_tile(tiles, index) * C.keys, column, extras, place, rule, True, C
-            )
-    out, total, peak = state
+        softmax = _attend_to_band(softmax, block, scoring, rule, C)
 
-    out *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-    store_tile(matrix(Out, layouts[3], batch, head, first_query, queries), out, row, column, C.value_dim, C)
+    out = softmax.out * tl.where(softmax.row_sum == 0, 0.0, 1 / softmax.row_sum)[:, None]
+    store_tile(per_query(Out, layouts.out, sequence, head), out, first_row, first_column, C.value_dim, C)
     if Lse is not None:
-        row_zero = flat_head * shape.queries + first_query
-        tl.store(Lse + row_zero + rows, (peak if C.natural_units else peak * LN_2) + tl.log(total), rows < queries)
+        lse = (softmax.row_max if C.natural_units else softmax.row_max * LN_2) + tl.log(softmax.row_sum)
+        tl.store(Lse + flat_head * shape.queries + sequence.first_query + rows, lse, rows < sequence.queries)

@@ -2,34 +2,36 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
 from aule_kernels.backends.base import Backward, Gradients, Result, Upstream
+from aule_kernels.backends.triton.arguments import FLOATS, Constant, Pointer, layout
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream
+from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream, upstream_argument
 from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.memory import Allocate, allocator, lse_allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward
 from aule_kernels.backends.triton.portable.config import (
     FEW_KEYS,
+    HOPPER_FIXED_MAX,
     HOPPER_INT8,
-    HOPPER_STEADY,
     SMALLEST,
     WITHOUT_WGMMA,
     Config,
+    Layouts,
     Rule,
     Shape,
     Tile,
     first_tile,
-    has_lone_query,
     shrinking,
 )
-from aule_kernels.backends.triton.program import Constant, Layout, PerCall, Program, layout, pointer
+from aule_kernels.backends.triton.program import Program
 from aule_kernels.core import dropout
 from aule_kernels.core.problem import UNBOUNDED, Problem, Strides, Tensors
 
@@ -37,8 +39,6 @@ MAX_RESIDENT_DEPTH = 256
 CHUNK_DEPTH = 128
 MAX_WIDTH = 256
 MAX_TILE_SIDE = 256
-
-FLOATS = pointer(torch.float32)
 
 
 def _padded(dim: int) -> int:
@@ -49,7 +49,7 @@ def _mask_rows(problem: Problem, mode: Mode) -> bool:
     return not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
 
 
-def _is_steady(problem: Problem) -> bool:
+def _suits_fixed_max(problem: Problem) -> bool:
     """Only bf16 has the range. A mask or a bias can put the first tile far below the rest, and wider heads spill."""
     if problem.mask or problem.softcap or problem.slope_strides or problem.dropout_p or problem.needs_grad:
         return False
@@ -59,9 +59,8 @@ def _is_steady(problem: Problem) -> bool:
     return problem.dtype == torch.bfloat16 and narrow and problem.keys > FEW_KEYS
 
 
-def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, layouts: list[Strides]) -> Config:
+def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, all_strides: Iterable[Strides]) -> Config:
     additive = problem.mask is not None and problem.mask.additive
-    fp32 = problem.dtype == torch.float32
     widest = _padded(max(problem.head_dim, problem.value_dim))
     return Config(
         rows=tile.rows,
@@ -74,66 +73,61 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, layouts: list[
         has_right=problem.right != UNBOUNDED,
         bottom_right=problem.bottom_right,
         softcap=problem.softcap > 0,
+        alibi=problem.slope_strides is not None,
+        dropout=problem.dropout_p > 0,
+        masked=problem.mask is not None,
         mask_rows=_mask_rows(problem, mode),
         additive=additive,
-        natural_units=fp32 or additive or problem.softcap > 0 or problem.slope_strides is not None,
-        steady=_is_steady(problem),
-        renormalise=problem.needs_grad and (additive or fp32),
-        wide_offsets=any(strides[2] * MAX_TILE_SIDE + strides[3] * widest >= 2**31 for strides in layouts),
-        refine_offsets=problem.needs_grad and (problem.dropout_p > 0 or fp32),
-        thirds=fp32 and card.splits_fp32,
-        lone_query=has_lone_query(problem),
+        int8=mode.int8,
+        natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
+        fixed_max=_suits_fixed_max(problem),
+        renormalise=problem.needs_grad and additive,
+        wide_offsets=any(row * MAX_TILE_SIDE + column * widest >= 2**31 for *_, row, column in all_strides),
+        refine_delta=problem.needs_grad and problem.dropout_p > 0,
+        thirds=problem.dtype == torch.float32 and card.splits_fp32,
         emulate_bfloat16=card.is_interpreter,
     )
 
 
-def _mask_layout(problem: Problem, mode: Mode) -> Layout | None:
-    return layout(problem.mask.strides, problem.mask.dtype, vectors=_mask_rows(problem, mode)) if problem.mask else None
-
-
-def _program(
-    kernel: object,
-    problem: Problem,
-    card: Card,
-    tile: Tile,
-    blocks: int,
-    outputs: list[PerCall | None],
-    *extra: Strides,
-    mode: Mode = EXACT,
-) -> Program:
-    dtypes = [torch.int8 if mode.int8 else problem.dtype] * 2 + [problem.dtype] * (2 + len(extra))
-    starts = None if problem.sequences is None else pointer(torch.int32, aligned=False)
-    inputs = [
-        *(pointer(dtype, problem.aligned) for dtype in dtypes[:3]),
-        pointer(problem.mask.dtype, problem.mask.aligned) if problem.mask else None,
-        None if problem.slope_strides is None else pointer(torch.float32, aligned=False),
-        starts,
-        starts,
-        pointer(torch.int32, aligned=False) if problem.dropout_p else None,
-    ]
-    strides = [problem.query_strides, problem.key_strides, problem.value_strides, problem.out_strides, *extra]
-    rule = Rule(
-        float(problem.scale),
-        float(problem.softcap),
-        problem.left,
-        problem.right,
-        dropout.threshold(problem.dropout_p),
-        dropout.rescale(problem.dropout_p),
-        _mask_layout(problem, mode),
-        problem.slope_strides,
+def _rule(problem: Problem, mode: Mode) -> Rule:
+    mask = problem.mask
+    slope_entry_stride, slope_head_stride = problem.slope_strides or (None, None)
+    return Rule(
+        scale=float(problem.scale),
+        softcap=float(problem.softcap),
+        left=problem.left,
+        right=problem.right,
+        drop_below=dropout.threshold(problem.dropout_p),
+        keep_scale=dropout.rescale(problem.dropout_p),
+        mask_layout=layout(mask.strides, mask.dtype, vectors=_mask_rows(problem, mode)) if mask else None,
+        slope_entry_stride=slope_entry_stride,
+        slope_head_stride=slope_head_stride,
     )
-    fixed = [
-        tuple(map(layout, strides, dtypes)),
-        Shape(
-            problem.heads, problem.group, problem.queries, problem.keys, problem.sequences or problem.batch, mode.listed
-        ),
-        rule,
-        Constant(_config(problem, card, tile, mode, strides)),
-    ]
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if tile.registers:
-        options["maxnreg"] = tile.registers
-    return Program(kernel, blocks, inputs + outputs, fixed, options)
+
+
+def common_arguments(
+    problem: Problem, card: Card, tile: Tile, mode: Mode = EXACT, **gradient_strides: Strides
+) -> dict[str, Any]:
+    """Those that every portable kernel takes."""
+    dtypes = dict.fromkeys(Layouts._fields, problem.dtype) | dict.fromkeys(("query", "key") * mode.int8, torch.int8)
+    strides = {"query": problem.query_strides, "key": problem.key_strides, "value": problem.value_strides}
+    loose_integers = Pointer(torch.int32, aligned=False)
+    pointers: dict[str, Any] = {
+        **{name: Pointer(dtypes[name], problem.aligned) for name in strides},
+        "mask": problem.mask and Pointer(problem.mask.dtype, problem.mask.aligned),
+        "slopes": problem.slope_strides and Pointer(torch.float32, aligned=False),
+        **dict.fromkeys(("query_starts", "key_starts"), None if problem.sequences is None else loose_integers),
+        "seed": loose_integers if problem.dropout_p else None,
+    }
+    strides |= {"out": problem.out_strides, **gradient_strides}
+    sequences = problem.sequences or problem.batch
+    return {
+        "inputs": Tensors(**pointers),
+        "layouts": Layouts(**{name: layout(each, dtypes[name]) for name, each in strides.items()}),
+        "shape": Shape(problem.heads, problem.group, problem.queries, problem.keys, sequences, mode.listed),
+        "rule": _rule(problem, mode),
+        "C": Constant(_config(problem, card, tile, mode, strides.values())),
+    }
 
 
 def _blocks(problem: Problem, length: int, size: int) -> int:
@@ -145,21 +139,37 @@ def _blocks(problem: Problem, length: int, size: int) -> int:
 
 def forward_program(problem: Problem, card: Card, tile: Tile, mode: Mode = EXACT) -> Program:
     blocks = _blocks(problem, problem.queries, tile.rows) * problem.heads * triton.cdiv(problem.value_dim, MAX_WIDTH)
-    aids = [FLOATS if mode.int8 else None] * 2 + [pointer(torch.int32) if mode.listed else None]
-    outputs = [pointer(problem.dtype), FLOATS if problem.needs_lse or problem.needs_grad else None]
-    return _program(forward.attention, problem, card, tile, blocks, aids + outputs, mode=mode)
+    arguments = {
+        "aids": mode.aids,
+        "Out": Pointer(problem.dtype),
+        "Lse": FLOATS if problem.needs_lse or problem.needs_grad else None,
+        **common_arguments(problem, card, tile, mode),
+    }
+    return Program(forward.attention, blocks, arguments, tile.options)
 
 
 def query_grad_program(problem: Problem, card: Card, tile: Tile) -> Program:
-    blocks, data = _blocks(problem, problem.queries, tile.rows) * problem.heads, pointer(problem.dtype)
-    outputs = [data, FLOATS, data, FLOATS if problem.needs_lse else None, FLOATS, data]
-    return _program(backward.query_gradient, problem, card, tile, blocks, outputs, gradient_geometry(problem)[0][1])
+    blocks, data = _blocks(problem, problem.queries, tile.rows) * problem.heads, Pointer(problem.dtype)
+    arguments = {
+        "upstream": upstream_argument(problem),
+        "Stats": FLOATS,
+        "QueryGrad": data,
+        **common_arguments(problem, card, tile, query_grad=gradient_geometry(problem).query.strides),
+    }
+    return Program(backward.query_gradient, blocks, arguments, tile.options)
 
 
 def key_grad_program(problem: Problem, card: Card, tile: Tile) -> Program:
-    blocks, data = _blocks(problem, problem.keys, tile.keys) * problem.kv_heads, pointer(problem.dtype)
-    strides = [strides for _, strides in gradient_geometry(problem)[1:]]
-    return _program(backward.key_gradient, problem, card, tile, blocks, [data, FLOATS, data, data], *strides)
+    blocks, data = _blocks(problem, problem.keys, tile.keys) * problem.kv_heads, Pointer(problem.dtype)
+    geometry = gradient_geometry(problem)
+    arguments = {
+        "OutGrad": data,
+        "Stats": FLOATS,
+        "KeyGrad": data,
+        "ValueGrad": data,
+        **common_arguments(problem, card, tile, key_grad=geometry.key.strides, value_grad=geometry.value.strides),
+    }
+    return Program(backward.key_gradient, blocks, arguments, tile.options)
 
 
 PROGRAMS: dict[str, Callable[[Problem, Card, Tile], Program]] = {
@@ -181,11 +191,9 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
     padded_dim = _padded(max(problem.head_dim, problem.value_dim))
     tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
     if card.is_hopper and padded_dim == 128 and not (problem.mask or problem.banded):
-        tile = HOPPER_INT8 if mode.int8 else HOPPER_STEADY if _is_steady(problem) else tile
+        tile = HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if _suits_fixed_max(problem) else tile
     if card.is_hopper and _swizzles_differ(problem, mode):
         tile = SMALLEST if problem.dtype == torch.float32 else WITHOUT_WGMMA
-    if has_lone_query(problem):
-        tile = Tile(16, min(tile.keys, 32 if kernel == "key_grad" else 128), 4, 1)
     if mode.listed:  # 64 divides a block of queries
         tile = tile._replace(rows=min(tile.rows, 64), warps=4)
     return tile if mode == EXACT else tile._replace(keys=min(tile.keys, KEY_BLOCK))
@@ -214,9 +222,9 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
     wants_lse = problem.needs_lse or problem.needs_grad
 
     def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
-        result = new_output(), new_lse() if wants_lse else None
-        launch(*tensors, *aids, *result)
-        return result
+        out, lse = new_output(), new_lse() if wants_lse else None
+        launch(inputs=tensors, aids=aids, Out=out, Lse=lse)
+        return out, lse
 
     return run
 
@@ -228,10 +236,9 @@ def prepare_backward(problem: Problem, card: Card) -> Backward:
 
     def run(tensors: Tensors, upstream: Upstream) -> Gradients:
         query_grad, key_grad, value_grad = new_query(), new_key(), new_value()
-        out, lse, out_grad, lse_grad = dense(upstream)
-        stats = new_stats()
-        query_launch(*tensors, out, lse, out_grad, lse_grad, stats, query_grad)
-        key_launch(*tensors, out_grad, stats, key_grad, value_grad)
+        upstream, stats = dense(upstream), new_stats()
+        query_launch(inputs=tensors, upstream=upstream, Stats=stats, QueryGrad=query_grad)
+        key_launch(inputs=tensors, OutGrad=upstream.out_grad, Stats=stats, KeyGrad=key_grad, ValueGrad=value_grad)
         return query_grad, key_grad, value_grad, None
 
     return run

@@ -3,6 +3,8 @@
 Rows and keys come as broadcastable index tensors, so the same code serves a transposed tile.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -18,6 +20,17 @@ KEY_STEP = tl.constexpr(dropout.KEY_STEP)
 DRAW_SHIFT = tl.constexpr(32 - dropout.DRAW_BITS)
 
 
+class Scoring(NamedTuple):
+    """What the scores of one head of one sequence depend on. A field that the config does not use is 0."""
+
+    queries: Any
+    keys: Any
+    shift: Any  # the position of query 0
+    mask: Any
+    slope: Any
+    dropout_stream: Any
+
+
 @triton.jit
 def _mix(bits):
     bits = (bits ^ bits >> 16) * MIX_A
@@ -26,25 +39,23 @@ def _mix(bits):
 
 
 @triton.jit
-def find_place(extras, rule, entry, head, heads, queries, keys, C: tl.constexpr):
-    """What the scores of one head of one sequence depend on."""
-    Mask, Slopes, Seed = extras
-    mask_offset, slope, stream = 0, 0.0, 0
-    if Mask is not None:
-        mask_offset = (
-            tl.cast(entry, tl.int64) * rule.mask_layout.batch + tl.cast(head, tl.int64) * rule.mask_layout.head
-        )
-    if Slopes is not None:
-        slope = tl.load(Slopes + entry * rule.slope_strides[0] + head * rule.slope_strides[1])
-    if Seed is not None:
-        stream = _mix(_mix(tl.load(Seed).to(tl.uint32)) + (entry * heads + head).to(tl.uint32))
-    return queries, keys, keys - queries if C.bottom_right else 0, mask_offset, slope, stream
+def find_scoring(inputs, rule, sequence, entry, head, heads, C: tl.constexpr):
+    mask, slope, stream = 0, 0.0, 0
+    if C.masked:
+        strides = rule.mask_layout
+        mask = inputs.mask + (tl.cast(entry, tl.int64) * strides.batch + tl.cast(head, tl.int64) * strides.head)
+    if C.alibi:
+        slope = tl.load(inputs.slopes + entry * rule.slope_entry_stride + head * rule.slope_head_stride)
+    if C.dropout:
+        stream = _mix(_mix(tl.load(inputs.seed).to(tl.uint32)) + (entry * heads + head).to(tl.uint32))
+    shift = sequence.keys - sequence.queries if C.bottom_right else 0
+    return Scoring(sequence.queries, sequence.keys, shift, mask, slope, stream)
 
 
 @triton.jit
-def keep_factors(rows, keys, place, rule):
+def keep_factors(rows, keys, scoring, rule):
     """The hash of aule_kernels.core.dropout.kept."""
-    draws = _mix(_mix(place[5] + rows.to(tl.uint32)) ^ keys.to(tl.uint32) * KEY_STEP) >> DRAW_SHIFT
+    draws = _mix(_mix(scoring.dropout_stream + rows.to(tl.uint32)) ^ keys.to(tl.uint32) * KEY_STEP) >> DRAW_SHIFT
     return tl.where(draws.to(tl.int32) >= rule.drop_below, rule.keep_scale, 0.0)
 
 
@@ -57,33 +68,41 @@ def tanh(x):
 
 
 @triton.jit
-def to_scores(products, scale, rows, keys, extras, place, rule, EDGE: tl.constexpr, C: tl.constexpr):
+def load_mask(rows, keys, scoring, rule, EDGE: tl.constexpr, C: tl.constexpr):
+    entries = scoring.mask + keys.to(tl.int64) * rule.mask_layout.column
+    if C.mask_rows:
+        entries = entries + tl.minimum(rows, scoring.queries - 1).to(tl.int64) * rule.mask_layout.row
+    return tl.load(entries, keys < scoring.keys, other=0) if EDGE else tl.load(entries)
+
+
+@triton.jit
+def in_band(rows, keys, scoring, rule, C: tl.constexpr):
+    """Whether each key exists, and lies in each row's window."""
+    visible, ahead = keys < scoring.keys, keys - (rows + scoring.shift)
+    if C.has_left:
+        visible = visible & (ahead >= -rule.left)
+    if C.has_right:
+        visible = visible & (ahead <= rule.right)
+    return visible
+
+
+@triton.jit
+def to_scores(products, scale, rows, keys, scoring, rule, MASKED: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
     """In natural units or in base 2, as the config says; -inf for what a row does not see."""
-    Mask, Slopes, _ = extras
-    query_count, key_count, shift, mask_offset, slope, _stream = place
     if C.softcap:
         scores = rule.softcap * tanh(products * (scale / rule.softcap))
     else:
         scores = products * (scale if C.natural_units else scale * LOG2_E)
-    ahead = keys - (rows + shift)
-    if Slopes is not None:
-        scores -= slope * tl.abs(ahead).to(tl.float32)
-    if Mask is not None:
-        entries = Mask + mask_offset + keys.to(tl.int64) * rule.mask_layout.column
-        if C.mask_rows:
-            entries = entries + tl.minimum(rows, query_count - 1).to(tl.int64) * rule.mask_layout.row
-        mask = tl.load(entries, keys < key_count, other=0) if EDGE else tl.load(entries)
+    if C.alibi:
+        scores -= scoring.slope * tl.abs(keys - (rows + scoring.shift)).to(tl.float32)
+    if MASKED:
+        mask = load_mask(rows, keys, scoring, rule, EDGE, C)
         if C.additive:
             scores += mask.to(tl.float32)
         else:
             scores = tl.where(mask != 0, scores, NEG_INF)
     if EDGE:
-        visible = keys < key_count
-        if C.has_left:
-            visible = visible & (ahead >= -rule.left)
-        if C.has_right:
-            visible = visible & (ahead <= rule.right)
-        scores = tl.where(visible, scores, NEG_INF)
+        scores = tl.where(in_band(rows, keys, scoring, rule, C), scores, NEG_INF)
     return scores
 
 

@@ -1,11 +1,41 @@
 """Finding, loading and storing tiles."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from aule_kernels.backends.triton.portable.products import narrow
 
 BAND_HEADS = tl.constexpr(8)
+
+
+class Sequence(NamedTuple):
+    """A batch entry, or one of the sequences that are packed into the only entry."""
+
+    batch: Any
+    first_query: Any
+    queries: Any
+    first_key: Any
+    keys: Any
+
+
+class Matrix(NamedTuple):
+    """One head of one sequence."""
+
+    base: Any
+    row_stride: Any
+    column_stride: Any
+    rows: Any
+
+
+class TileRange(NamedTuple):
+    """The tiles that a block meets. The inner ones need no masking, and the others are its edges."""
+
+    start: Any
+    inner_start: Any
+    inner_stop: Any
+    stop: Any
 
 
 @triton.jit
@@ -32,7 +62,8 @@ def find_block(Starts, length, heads, sequences, SIZE: tl.constexpr):
             middle = (low + high) // 2
             before = tl.load(Starts + middle) // SIZE + middle <= slot
             low, high = tl.where(before, middle, low), tl.where(before, high, middle)
-        return low, index // blocks, tl.maximum(slot - low - _span(Starts, low, length)[0] // SIZE, 0)
+        first, _ = _span(Starts, low, length)
+        return low, index // blocks, tl.maximum(slot - low - first // SIZE, 0)
 
 
 @triton.jit
@@ -50,46 +81,48 @@ def find_longest_block(length, heads, SIZE: tl.constexpr):
 
 
 @triton.jit
-def find_sequence(QueryStarts, KeyStarts, entry, shape):
-    """Its batch index, then the start and length of its queries and of its keys."""
-    if QueryStarts is None:
-        return entry, 0, shape.queries, 0, shape.keys
+def find_sequence(inputs, entry, shape):
+    if inputs.query_starts is None:
+        return Sequence(entry, 0, shape.queries, 0, shape.keys)
     else:
-        first_query, queries = _span(QueryStarts, entry, shape.queries)
-        first_key, keys = _span(KeyStarts, entry, shape.keys)
-        return 0, first_query, queries, first_key, keys
+        first_query, queries = _span(inputs.query_starts, entry, shape.queries)
+        first_key, keys = _span(inputs.key_starts, entry, shape.keys)
+        return Sequence(0, first_query, queries, first_key, keys)
 
 
 @triton.jit
-def matrix(Base, layout, batch, head, first_row, rows):
-    """One head of one sequence: a pointer, its two strides, and its number of rows."""
+def _matrix(Base, layout, batch, head, first_row, rows):
     offset = tl.cast(batch, tl.int64) * layout.batch + tl.cast(head, tl.int64) * layout.head
-    return Base + offset + tl.cast(first_row, tl.int64) * layout.row, layout.row, layout.column, rows
+    return Matrix(Base + offset + tl.cast(first_row, tl.int64) * layout.row, layout.row, layout.column, rows)
 
 
 @triton.jit
-def _pointers(source, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, C: tl.constexpr):
-    Base, row_stride, column_stride, _ = source
+def per_query(Base, layout, sequence, head):
+    """The matrix of a tensor that has a row for each query."""
+    return _matrix(Base, layout, sequence.batch, head, sequence.first_query, sequence.queries)
+
+
+@triton.jit
+def per_key(Base, layout, sequence, kv_head):
+    return _matrix(Base, layout, sequence.batch, kv_head, sequence.first_key, sequence.keys)
+
+
+@triton.jit
+def _pointers(matrix, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, C: tl.constexpr):
     INDEX: tl.constexpr = tl.int64 if C.wide_offsets else tl.int32
-    down = tl.arange(0, ROWS).to(INDEX) * tl.cast(row_stride, INDEX)
-    across = (column + tl.arange(0, COLUMNS)).to(INDEX) * tl.cast(column_stride, INDEX)
-    return Base + tl.cast(row, tl.int64) * row_stride + (down[:, None] + across[None, :])
+    down = tl.arange(0, ROWS).to(INDEX) * tl.cast(matrix.row_stride, INDEX)
+    across = (column + tl.arange(0, COLUMNS)).to(INDEX) * tl.cast(matrix.column_stride, INDEX)
+    return matrix.base + tl.cast(row, tl.int64) * matrix.row_stride + (down[:, None] + across[None, :])
 
 
 @triton.jit
 def load_tile(
-    source,
-    row,
-    column,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DIM: tl.constexpr,
-    EDGE: tl.constexpr,
-    C: tl.constexpr,
-):
+    matrix, row, column,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr,
+):  # fmt: skip
     """Columns past DIM read as 0. So do rows past the end, which only an EDGE tile has."""
-    pointers = _pointers(source, row, column, ROWS, COLUMNS, C)
-    rows_inside = (row + tl.arange(0, ROWS) < source[3])[:, None]
+    pointers = _pointers(matrix, row, column, ROWS, COLUMNS, C)
+    rows_inside = (row + tl.arange(0, ROWS) < matrix.rows)[:, None]
     if DIM % COLUMNS != 0:
         inside = (column + tl.arange(0, COLUMNS) < DIM)[None, :]
         if EDGE:
@@ -103,11 +136,11 @@ def load_tile(
 
 
 @triton.jit
-def store_tile(target, tile, row, column, DIM: tl.constexpr, C: tl.constexpr):
+def store_tile(matrix, tile, row, column, DIM: tl.constexpr, C: tl.constexpr):
     ROWS: tl.constexpr = tile.shape[0]
     COLUMNS: tl.constexpr = tile.shape[1]
-    inside = (row + tl.arange(0, ROWS) < target[3])[:, None] & (column + tl.arange(0, COLUMNS) < DIM)[None, :]
-    tl.store(_pointers(target, row, column, ROWS, COLUMNS, C), narrow(tile, target[0].dtype.element_ty, C), inside)
+    inside = (row + tl.arange(0, ROWS) < matrix.rows)[:, None] & (column + tl.arange(0, COLUMNS) < DIM)[None, :]
+    tl.store(_pointers(matrix, row, column, ROWS, COLUMNS, C), narrow(tile, matrix.base.dtype.element_ty, C), inside)
 
 
 @triton.jit
@@ -116,8 +149,7 @@ def split_tiles(
 ):
     """Which tiles of `SIZE` out of `length` positions the block [first, first + COUNT) meets.
 
-    Each position of the block reaches `behind` back and `ahead` forward, where bounded. Returns four tile
-    indices: the tiles from the first to the last are met, and those between the middle two need no masking.
+    Each position of the block reaches `behind` back if BEHIND, and `ahead` forward if AHEAD, or else to the end.
     """
     start, inner_start, inner_stop, stop = first * 0, first * 0, length // SIZE, tl.cdiv(length, SIZE)
     if AHEAD:
@@ -126,16 +158,15 @@ def split_tiles(
     if BEHIND:
         start = tl.minimum(tl.maximum(first - behind, 0) // SIZE, stop)
         inner_start = tl.minimum(tl.cdiv(tl.maximum(first + COUNT - 1 - behind, 0), SIZE), stop)
-    return start, inner_start, tl.maximum(inner_stop, inner_start), stop
+    return TileRange(start, inner_start, tl.maximum(inner_stop, inner_start), stop)
 
 
 @triton.jit
 def edge_count(tiles):
-    start, inner_start, inner_stop, stop = tiles
-    return inner_start - start + stop - inner_stop
+    return tiles.inner_start - tiles.start + tiles.stop - tiles.inner_stop
 
 
 @triton.jit
-def edge_tile(tiles, index):
-    start, inner_start, inner_stop, _ = tiles
-    return tl.where(start + index < inner_start, start + index, start + index + inner_stop - inner_start)
+def edge_tile(tiles, edge):
+    tile = tiles.start + edge
+    return tl.where(tile < tiles.inner_start, tile, tile + tiles.inner_stop - tiles.inner_start)

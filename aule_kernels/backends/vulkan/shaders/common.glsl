@@ -31,10 +31,10 @@ layout(binding = 1) readonly buffer Keys { uvec4 key_words[]; };
 layout(binding = 2) readonly buffer Values { uvec4 value_words[]; };
 layout(binding = 3) readonly buffer Mask { float bias[]; };
 layout(binding = 4) writeonly buffer Out { vec4 outputs[]; };
-layout(binding = 5) writeonly buffer Stats { vec2 stats[]; };  // each row's reference score and total weight
+layout(binding = 5) writeonly buffer Stats { vec2 stats[]; };  // each row's maximum and sum
 
 const float LOG2_E = 1.4426950408889634;
-// A row's reference starts here and not at -inf, so that a row with no keys gives 0 and never NaN.
+// A row's maximum starts here and not at -inf, so that a row with no keys gives 0 and never NaN.
 const float LOWEST = -3.4028234664e38;
 const float NEG_INF = uintBitsToFloat(0xff800000u);
 
@@ -67,16 +67,16 @@ float masked(float score, Place place, uint row, uint key) {
     return MASKED ? score + bias[place.head_bias + min(row, call.queries - 1) * call.mask_row_stride + key] : score;
 }
 
-// Precise, because a large score that is fused into the subtraction differs from itself as the reference.
+// Precise, because a large score that is fused into the subtraction differs from itself as the maximum.
 float scaled(float product) {
     precise float score = product * call.scale;
     return score;
 }
 
 // Scores stay in natural units until here: a mask of the lowest float, times log2(e), would overflow.
-float weight(float score, float reference) {
-    precise float difference = score - reference;
+float weight(float score, float row_max) {
+    precise float difference = score - row_max;
     return exp2(difference * LOG2_E);
 }
 
-float reciprocal(float total) { return total == 0.0 ? 0.0 : 1.0 / total; }
+float reciprocal(float row_sum) { return row_sum == 0.0 ? 0.0 : 1.0 / row_sum; }

@@ -2,9 +2,9 @@
 //
 // Each subgroup keeps its queries, its output and its softmax in matrix registers. Which invocation holds
 // which element is the driver's secret, so the usual route is through shared memory on every tile. This avoids it:
-//  - A row's reference score is held as a matrix with constant rows, and raised only when a weight would
+//  - A row's maximum is held as a matrix with constant rows, and raised only when a weight would
 //    grow too large. Until then the softmax is elementwise, and needs no row maximum.
-//  - Row totals are a product with a matrix of ones.
+//  - Row sums are a product with a matrix of ones.
 //  - Loading a matrix whose elements are their own indices reveals the layout. Where an operand's layout is an
 //    accumulator's, weights pass from one product to the next without leaving their registers.
 #version 450
@@ -16,7 +16,7 @@
 #ifdef BFLOAT16
 #extension GL_EXT_bfloat16 : require
 #define ELEMENT bfloat16_t
-const float HEADROOM = 30.0;  // how far a score may pass its reference
+const float HEADROOM = 30.0;  // how far a score may pass its maximum
 #else
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #define ELEMENT float16_t
@@ -54,7 +54,7 @@ shared uvec4 value_tile[KEYS * VALUE_STRIDE];
 shared float indices[M * N];
 shared float scratch[SUBGROUPS * M * N];
 shared ELEMENT narrow_scratch[SUBGROUPS * M * N];
-shared float row_peaks[SUBGROUPS * M];
+shared float row_maxima[SUBGROUPS * M];
 
 // The next tile waits in registers, so that its trip from memory overlaps the products of this one.
 uvec4 next_keys[KEY_LOADS], next_values[VALUE_LOADS];
@@ -143,11 +143,11 @@ Sums row_maximum(Sums values) {
     for (uint row = gl_SubgroupInvocationID; row < M; row += LANES) {
         float largest = LOWEST;
         EACH(column, N) largest = max(largest, scratch[own_scratch() + column * M + row]);
-        row_peaks[gl_SubgroupID * M + row] = largest;
+        row_maxima[gl_SubgroupID * M + row] = largest;
     }
     sync_subgroup();
     Sums positions = find_layout();
-    EACH_ELEMENT(e, values) values[e] = row_peaks[gl_SubgroupID * M + uint(positions[e]) / N];
+    EACH_ELEMENT(e, values) values[e] = row_maxima[gl_SubgroupID * M + uint(positions[e]) / N];
     return values;
 }
 
@@ -193,11 +193,11 @@ void main() {
     }
     bool same_layout = MAY_REUSE_REGISTERS && layouts_agree();
 
-    Sums sums[ROW_TILES][WIDTH_TILES], total[ROW_TILES], reference[ROW_TILES];
+    Sums sums[ROW_TILES][WIDTH_TILES], row_sum[ROW_TILES], row_max[ROW_TILES];
     EACH(r, ROW_TILES) {
         EACH(c, WIDTH_TILES) sums[r][c] = Sums(0.0);
-        total[r] = Sums(0.0);
-        reference[r] = Sums(LOWEST);
+        row_sum[r] = Sums(0.0);
+        row_max[r] = Sums(LOWEST);
     }
 
     for (uint first_key = 0; first_key < place.keys; first_key += KEYS) {
@@ -213,7 +213,7 @@ void main() {
                 coopMatLoad(key, key_tile, k * N * KEY_STRIDE + d * TILE_WORDS, KEY_STRIDE, COLUMN_MAJOR);
                 EACH(r, ROW_TILES) scores[r][k] = coopMatMulAdd(query[r][d], key, scores[r][k]);
             }
-            EACH(r, ROW_TILES) EACH_ELEMENT(e, total[0]) scores[r][k][e] = scaled(scores[r][k][e]);
+            EACH(r, ROW_TILES) EACH_ELEMENT(e, row_sum[0]) scores[r][k][e] = scaled(scores[r][k][e]);
         }
         if (needs_masking(place, first_key)) {
             Sums positions = find_layout();
@@ -226,30 +226,30 @@ void main() {
         Sums largest[ROW_TILES];
         bool too_large = false;
         EACH(r, ROW_TILES) {
-            largest[r] = reference[r];
-            EACH_ELEMENT(e, total[0]) {
+            largest[r] = row_max[r];
+            EACH_ELEMENT(e, row_sum[0]) {
                 EACH(k, KEY_TILES) largest[r][e] = max(largest[r][e], scores[r][k][e]);
-                too_large = too_large || largest[r][e] - reference[r][e] > HEADROOM;
+                too_large = too_large || largest[r][e] - row_max[r][e] > HEADROOM;
             }
         }
         if (subgroupAny(too_large)) {
             EACH(r, ROW_TILES) {
-                Sums raised = row_maximum(largest[r]);
-                EACH_ELEMENT(e, raised) {
-                    float shrink = weight(reference[r][e], raised[e]);
-                    total[r][e] *= shrink;
-                    EACH(c, WIDTH_TILES) sums[r][c][e] *= shrink;
+                Sums new_max = row_maximum(largest[r]);
+                EACH_ELEMENT(e, new_max) {
+                    float rescale = weight(row_max[r][e], new_max[e]);
+                    row_sum[r][e] *= rescale;
+                    EACH(c, WIDTH_TILES) sums[r][c][e] *= rescale;
                 }
-                reference[r] = raised;
+                row_max[r] = new_max;
             }
         }
 
         EACH(k, KEY_TILES) {
             Left weights[ROW_TILES];
             EACH(r, ROW_TILES) {
-                EACH_ELEMENT(e, total[0]) scores[r][k][e] = weight(scores[r][k][e], reference[r][e]);
+                EACH_ELEMENT(e, row_sum[0]) scores[r][k][e] = weight(scores[r][k][e], row_max[r][e]);
                 weights[r] = to_operand(scores[r][k], same_layout);
-                total[r] = coopMatMulAdd(weights[r], Right(ELEMENT(1.0)), total[r]);
+                row_sum[r] = coopMatMulAdd(weights[r], Right(ELEMENT(1.0)), row_sum[r]);
             }
             EACH(c, WIDTH_TILES) {
                 Right value;
@@ -265,8 +265,8 @@ void main() {
         uint first_row = place.row + own_row + r * M;
         EACH_ELEMENT(e, positions) {
             uint row = first_row + uint(positions[e]) / N;
-            if (uint(positions[e]) % N == 0 && row < call.queries) stats[place.head_row + row] = vec2(reference[r][e], total[r][e]);
-            float inverse = reciprocal(total[r][e]);
+            if (uint(positions[e]) % N == 0 && row < call.queries) stats[place.head_row + row] = vec2(row_max[r][e], row_sum[r][e]);
+            float inverse = reciprocal(row_sum[r][e]);
             EACH(c, WIDTH_TILES) sums[r][c][e] *= inverse;
         }
         EACH(c, WIDTH_TILES) store_output(sums[r][c], place, first_row, c * N);

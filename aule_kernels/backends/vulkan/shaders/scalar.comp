@@ -13,7 +13,6 @@ layout(constant_id = 8) const uint VALUE_KEYS = 16;  // rows of values in shared
 layout(constant_id = 9) const uint OWN_COLUMNS = 2;  // vec4s of an output row per invocation
 layout(constant_id = 10) const uint SHARED_VECTORS = 2048;
 layout(constant_id = 11) const bool PREFETCH = true;
-layout(constant_id = 12) const bool COMPENSATED = false;
 
 const uint INVOCATIONS = 128, DOWN = 16, ACROSS = 8, ROWS = 4 * DOWN;
 const uint OWN_KEYS = KEYS / ACROSS;
@@ -94,16 +93,6 @@ void stage_values() {
     }
 }
 
-// Kahan's sum: `lost` carries what the last addition rounded away.
-void add_product(inout vec4 sum, inout vec4 lost, vec4 queries, float key) {
-    if (COMPENSATED) {
-        precise vec4 term = fma(queries, vec4(key), lost), next = sum + term, rest = term - (next - sum);
-        sum = next, lost = rest;
-    } else {
-        sum = fma(queries, vec4(key), sum);
-    }
-}
-
 void main() {
     // In each four invocations, pairs share a query and pairs share a key, which halves the shared-memory reads.
     uint me = gl_LocalInvocationIndex;
@@ -111,16 +100,16 @@ void main() {
     uint block = call.first_block + gl_WorkGroupID.x, slice = block % SLICES;
     Place place = find_place(block / SLICES, ROWS);
 
-    // A vec4 of scores, peaks or totals runs over the invocation's queries: y, y + 16, y + 32 and y + 48.
-    vec4 peak = vec4(LOWEST), total = vec4(0.0);
+    // A vec4 of scores, maxima or sums runs over the invocation's queries: y, y + 16, y + 32 and y + 48.
+    vec4 row_max = vec4(LOWEST), row_sum = vec4(0.0);
     vec4 sums[4][OWN_COLUMNS];
     [[unroll]] for (uint r = 0; r < 4; r++)
         [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) sums[r][c] = vec4(0.0);
 
     if (PREFETCH) fetch_chunk(place, 0, 0);
     for (uint first_key = 0; first_key < place.keys; first_key += KEYS) {
-        vec4 scores[OWN_KEYS], lost[OWN_KEYS];
-        [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) scores[k] = lost[k] = vec4(0.0);
+        vec4 scores[OWN_KEYS];
+        [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) scores[k] = vec4(0.0);
         [[dont_unroll]] for (uint word = 0; word < DEPTH_WORDS; word += CHUNK_WORDS) {
             if (!PREFETCH) fetch_chunk(place, first_key, word);
             barrier();
@@ -133,7 +122,7 @@ void main() {
                 query = transpose(query);
                 [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) {
                     vec4 key = tiles[KEY_AT + (x + k * ACROSS) * CHUNK_STRIDE + d];
-                    [[unroll]] for (uint i = 0; i < 4; i++) add_product(scores[k], lost[k], query[i], key[i]);
+                    [[unroll]] for (uint i = 0; i < 4; i++) scores[k] = fma(query[i], vec4(key[i]), scores[k]);
                 }
             }
         }
@@ -146,20 +135,20 @@ void main() {
                 [[unroll]] for (uint r = 0; r < 4; r++)
                     scores[k][r] = masked(scores[k][r], place, place.row + y + r * DOWN, first_key + x + k * ACROSS);
         }
-        vec4 raised = peak;
-        [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) raised = max(raised, scores[k]);
-        exchange[x][y] = raised;
+        vec4 new_max = row_max;
+        [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) new_max = max(new_max, scores[k]);
+        exchange[x][y] = new_max;
         barrier();
-        [[unroll]] for (uint other = 0; other < ACROSS; other++) raised = max(raised, exchange[other][y]);
+        [[unroll]] for (uint other = 0; other < ACROSS; other++) new_max = max(new_max, exchange[other][y]);
         [[unroll]] for (uint r = 0; r < 4; r++) {
-            float shrink = weight(peak[r], raised[r]);
-            total[r] *= shrink;
-            [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) sums[r][c] *= shrink;
+            float rescale = weight(row_max[r], new_max[r]);
+            row_sum[r] *= rescale;
+            [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) sums[r][c] *= rescale;
         }
-        peak = raised;
+        row_max = new_max;
         [[unroll]] for (uint k = 0; k < OWN_KEYS; k++) {
-            [[unroll]] for (uint r = 0; r < 4; r++) scores[k][r] = weight(scores[k][r], peak[r]);
-            total += scores[k];
+            [[unroll]] for (uint r = 0; r < 4; r++) scores[k][r] = weight(scores[k][r], row_max[r]);
+            row_sum += scores[k];
             tiles[WEIGHT_AT + (x + k * ACROSS) * WEIGHT_STRIDE + y] = scores[k];
         }
 
@@ -189,18 +178,18 @@ void main() {
         if (PREFETCH) fetch_chunk(place, first_key + KEYS, 0);
     }
 
-    exchange[x][y] = total;
+    exchange[x][y] = row_sum;
     barrier();
-    total = vec4(0.0);
-    [[unroll]] for (uint other = 0; other < ACROSS; other++) total += exchange[other][y];
+    row_sum = vec4(0.0);
+    [[unroll]] for (uint other = 0; other < ACROSS; other++) row_sum += exchange[other][y];
     [[unroll]] for (uint r = 0; r < 4; r++) {
         uint row = place.row + y + r * DOWN;
         if (row < call.queries) {
             [[unroll]] for (uint c = 0; c < OWN_COLUMNS; c++) {
                 uint column = slice * SLICE + x + c * ACROSS;
-                if (column < WIDTH / 4) outputs[(place.head_row + row) * (WIDTH / 4) + column] = sums[r][c] * reciprocal(total[r]);
+                if (column < WIDTH / 4) outputs[(place.head_row + row) * (WIDTH / 4) + column] = sums[r][c] * reciprocal(row_sum[r]);
             }
-            if (x == 0 && slice == 0) stats[place.head_row + row] = vec2(peak[r], total[r]);
+            if (x == 0 && slice == 0) stats[place.head_row + row] = vec2(row_max[r], row_sum[r]);
         }
     }
 }

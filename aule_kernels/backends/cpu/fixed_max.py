@@ -1,4 +1,4 @@
-"""The fast path. Softmax is the same for any reference, and with 0 a tile is two products and one exp.
+"""The fast path: a softmax whose maximum is fixed at 0, so that a tile is two products and one exp.
 
 Tiles are transposed, keys by queries, and cut into panels. On AVX-512, OpenBLAS multiplies a small enough
 panel straight from its operands, at 90% of the core's peak; a larger one it packs first, and reaches 65%.
@@ -11,11 +11,9 @@ import sys
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from aule_kernels.backends.cpu import threads
-from aule_kernels.backends.cpu.head import Floats, Head, Sums
-from aule_kernels.core.problem import Problem
+from aule_kernels.backends.cpu.head import Floats, Head, Softmax
 
 TILE_ROWS = 256
 TILE_KEYS = 512
@@ -23,8 +21,6 @@ PANEL_ROWS = 64
 SMALL_PRODUCT = 10**6  # OpenBLAS's limit, in multiply-adds
 # Sums between these show that no weight that matters overflowed or underflowed.
 SAFE_SUMS = (2.0**-40, 2.0**120)
-# Going to base 2 rounds a score once more. Below this, that moves its weight by under 6 rounding steps of fp32.
-LARGEST_BASE_TWO_SCORE = 32
 LOG2_E = math.log2(math.e)
 
 
@@ -38,13 +34,6 @@ def _recipe() -> Recipe:
     """NumPy's exp2 beats its exp where it has Intel's SVML, and is a scalar loop elsewhere."""
     avx512 = threads.blas_architecture() in ("SkylakeX", "Cooperlake", "SapphireRapids")
     return Recipe(panels=avx512, base_two=avx512 and sys.platform == "linux")
-
-
-def _base_two_is_accurate(problem: Problem, query: Floats, key: Floats) -> bool:
-    if problem.dtype != torch.float32:
-        return True
-    longest_query, longest_key = (math.sqrt(np.einsum("ij,ij->i", rows, rows).max()) for rows in (query, key))
-    return longest_query * longest_key * abs(problem.scale) * LOG2_E < LARGEST_BASE_TWO_SCORE
 
 
 def _aligned(*shape: int) -> Floats:
@@ -80,15 +69,14 @@ def _pack(key: Floats, value: Floats) -> tuple[Floats, Floats]:
     return keys.reshape(tiles, key_parts, part_keys, depth), values.reshape(tiles, value_parts, part_width, tile_keys)
 
 
-def unshifted(head: Head, rows: range, query: Floats, key: Floats, value: Floats) -> Sums | None:
+def fixed_max_softmax(head: Head, rows: range, query: Floats, key: Floats, value: Floats) -> Softmax | None:
     """None if the scores proved too far from 0."""
     recipe, (keys, values), width = _recipe(), _pack(key, value), value.shape[1]
     tile_keys = values.shape[3]
     height = PANEL_ROWS if recipe.panels else _evenly(len(rows), 2 * TILE_ROWS)[1]
     groups, panels = _evenly(-(-len(rows) // height), TILE_ROWS // height)
     padded = np.zeros((groups, panels, height, query.shape[1]), np.float32)
-    base_two = recipe.base_two and _base_two_is_accurate(head.problem, query, key)
-    exp, unit = (np.exp2, LOG2_E) if base_two else (np.exp, 1)
+    exp, unit = (np.exp2, LOG2_E) if recipe.base_two else (np.exp, 1)
     scale = np.float32(head.problem.scale * unit)
     np.multiply(query, scale, out=padded.reshape(-1, query.shape[1])[: len(rows)])
 
@@ -111,8 +99,8 @@ def unshifted(head: Head, rows: range, query: Floats, key: Floats, value: Floats
         if not sums.max() < SAFE_SUMS[1]:
             return None
 
-    weighted, total = (result.reshape(-1, result.shape[3])[: len(rows), part] for part in (slice(width), width))
-    return (weighted, total, 0.0) if total.min() > SAFE_SUMS[0] and result.min() > -SAFE_SUMS[1] else None
+    out, row_sum = (result.reshape(-1, result.shape[3])[: len(rows), part] for part in (slice(width), width))
+    return Softmax(out, row_sum, 0.0) if row_sum.min() > SAFE_SUMS[0] and result.min() > -SAFE_SUMS[1] else None
 
 
 def _hide(head: Head, weights: Floats, rows: range, keys: range) -> None:
