@@ -10,7 +10,7 @@ from torch import nn
 import aule_kernels as aule
 from comfyui_aule import runs
 from comfyui_aule.override import KEY, Override
-from comfyui_aule.widgets import CATEGORY, check_widgets, make_host, settings_widgets
+from comfyui_aule.widgets import CATEGORY, last_widgets, make_host, settings_widgets
 
 _OPTIONS = "transformer_options"
 
@@ -85,7 +85,7 @@ class AuleControlNetPatch:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         control_net = ("CONTROL_NET", {"tooltip": "The ControlNet to patch."})
-        return {"required": {"control_net": control_net}, "optional": settings_widgets() | check_widgets()}
+        return {"required": {"control_net": control_net}, "optional": settings_widgets() | last_widgets()}
 
     def patch(self, control_net: Any, **settings: Any) -> tuple[Any]:
         host = make_host(settings)

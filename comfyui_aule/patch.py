@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 import aule_kernels as aule
 from comfyui_aule import runs
 from comfyui_aule.override import KEY, Override, name_of
-from comfyui_aule.widgets import CATEGORY, approximation_widgets, check_widgets, make_host, settings_widgets
+from comfyui_aule.widgets import CATEGORY, approximation_widgets, last_widgets, make_host, settings_widgets
 
 WRAPPER_KEY = "aule"
 # ComfyUI's own estimates, in MiB for each latent pixel: without a flash kernel, and with one for each byte of dtype.
@@ -161,7 +161,7 @@ class AuleAttentionPatch:
         model = ("MODEL", {"tooltip": "The model to speed up."})
         return {
             "required": {"model": model},
-            "optional": settings_widgets() | approximation_widgets() | check_widgets(),
+            "optional": settings_widgets() | approximation_widgets() | last_widgets(),
         }
 
     def patch(self, model: Any, **settings: Any) -> tuple[Any]:

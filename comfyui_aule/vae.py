@@ -9,7 +9,7 @@ from torch import Tensor
 
 import aule_kernels as aule
 from comfyui_aule import runs
-from comfyui_aule.widgets import CATEGORY, check_widgets, make_host, settings_widgets
+from comfyui_aule.widgets import CATEGORY, last_widgets, make_host, settings_widgets
 
 _ENTRY_POINTS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _ATTENTION_ATTRIBUTES = ("optimized_attention", "optimized_vae_attention")
@@ -62,7 +62,7 @@ class AuleVAEPatch:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {
             "required": {"vae": ("VAE", {"tooltip": "The VAE to patch."})},
-            "optional": settings_widgets() | check_widgets(),
+            "optional": settings_widgets() | last_widgets(),
         }
 
     def patch(self, vae: Any, **settings: Any) -> tuple[Any]:

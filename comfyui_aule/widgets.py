@@ -52,9 +52,14 @@ def approximation_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
     }
 
 
-def check_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
-    tooltip = "For a black picture: find the first NaN, redo that call in fp32, and report its cause. A little slower."
-    return {"check_finite": ("BOOLEAN", {"default": False, "tooltip": tooltip})}
+def last_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Those that end every patch node."""
+    finite = "For a black picture: find the first NaN, redo that call in fp32, and report its cause. A little slower."
+    sums = "Allow the kernel that sums short spans in fp16. It is as accurate, and runs on GeForce cards where it wins."
+    return {
+        "check_finite": ("BOOLEAN", {"default": False, "tooltip": finite}),
+        "fp16_sums": ("BOOLEAN", {"default": True, "tooltip": sums}),
+    }
 
 
 def make_host(widgets: dict[str, Any]) -> aule.Host:

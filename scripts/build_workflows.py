@@ -48,7 +48,7 @@ SETTINGS = {
     "vulkan_device": "",
 }
 APPROXIMATIONS = {"precision": "exact", "sparsity": 0.0, "approximate_start": 0.2, "approximate_end": 1.0}
-CHECKS = {"check_finite": False}
+LAST = {"check_finite": False, "fp16_sums": True}
 
 
 class Link(NamedTuple):
@@ -130,14 +130,14 @@ def sample(
 ) -> Link:
     """Patch, prompt, sample, report and decode."""
     model, clip, vae = parts
-    model = flow.add(1, "AuleAttentionPatch", model=model, **SETTINGS | APPROXIMATIONS | CHECKS | settings)
+    model = flow.add(1, "AuleAttentionPatch", model=model, **SETTINGS | APPROXIMATIONS | LAST | settings)
     positive = flow.add(1, "CLIPTextEncode", clip=clip, text=PROMPT)
     negative = flow.add(1, "CLIPTextEncode", clip=clip, text="" if cfg == 1 else "blurry, watermark")
     links = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
     widgets = {"seed": SEED, "steps": steps, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     latent = flow.add(2, "KSampler", **links, **widgets)
     flow.add(3, "AuleAttentionReport", latent=latent)
-    vae = flow.add(2, "AuleVAEPatch", vae=vae, **SETTINGS | CHECKS)
+    vae = flow.add(2, "AuleVAEPatch", vae=vae, **SETTINGS | LAST)
     return flow.add(2, "VAEDecode", samples=latent, vae=vae)
 
 

@@ -25,14 +25,17 @@ if VULKAN_TOOLS.exists():
 # Triton reads this when it is imported. With no GPU, its interpreter runs the portable kernels.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-for name in [name for name in os.environ if name.startswith("AULE_") and not name.startswith("AULE_TEST_")]:
+for name in [
+    name for name in os.environ if name.startswith("AULE_") and not name.startswith(("AULE_TEST_", "AULE_STAND_IN"))
+]:
     del os.environ[name]
 
 import hypothesis
 
+from aule_kernels.backends.triton.card import stand_in
 from aule_kernels.core import errors, settings
-from aule_kernels.dispatch import routes, routing
-from aule_kernels.dispatch.trials import cache, check
+from aule_kernels.dispatch import cache, routes, routing
+from aule_kernels.dispatch.trials import check, compiling
 
 # Seeded, so that a failure repeats. Each test sets its own number of examples.
 hypothesis.settings.register_profile(
@@ -43,6 +46,11 @@ hypothesis.settings.load_profile("aule")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the exhaustive sweeps, not a sample of them")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if stand_in() and torch.cuda.is_available():
+        terminalreporter.write_line(f"Triton ran on a stand-in: {torch.cuda.get_device_name()} as {stand_in()}")
 
 
 def is_sampled(item):
@@ -69,7 +77,9 @@ def pytest_collection_modifyitems(config, items):
 def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     torch.manual_seed(0)
     monkeypatch.setenv("AULE_CACHE_DIR", str(tmp_path_factory.getbasetemp() / f"cache-{id(request.node)}"))
-    yield
+    with compiling.patiently():
+        yield
+    compiling._jobs.clear()
     cache._known.clear()
     routes.forget_routes()
     routing._failures.clear()

@@ -197,7 +197,7 @@ def test_a_host_keeps_early_steps_and_fragile_layers_exact():
     )
     kernels = []
     for progress, may_quantise in ((0.1, True), (0.2, True), (None, True), (0.5, False)):
-        with host.running(progress), aule.record() as report:
+        with PORTABLE.pinned(), host.running(progress), aule.record() as report:
             host.attention(*tensors[:3], may_quantise=may_quantise)
         kernels += report.kernels
     assert ["int8" in kernel for kernel in kernels] == [False, True, True, False]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from aule_kernels.dispatch.trials import cache
-from aule_kernels.dispatch.trials.cache import Entry, Key
+from aule_kernels.dispatch import cache
+from aule_kernels.dispatch.cache import Entry, Key
 
 KEY = Key("race", "a card, a driver", "a shape")
 ENTRY = Entry(KEY, "torch", "cpu 2 ms, torch 1 ms")

@@ -20,7 +20,7 @@ from support.families import FAMILIES, flux_ip_state, run, unet_ip_state
 
 import aule_kernels as aule
 from aule_kernels.core import scope
-from aule_kernels.dispatch.trials import cache
+from aule_kernels.dispatch import cache
 from aule_kernels.integrations.diffusers import twins
 
 TESTS = Path(__file__).parent

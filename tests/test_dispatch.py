@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import threadpoolctl
 import torch
-from support.contract import DEVICE, NUMPY, PORTABLE, SCALAR, TILES, inputs, normal
+from support.contract import DEVICE, GPU, NARROW, NUMPY, PORTABLE, SCALAR, TILES, inputs, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from torch.utils.checkpoint import checkpoint
@@ -217,15 +217,16 @@ def test_scopes_belong_to_their_thread():
     assert list(ThreadPoolExecutor(2).map(work, ["cpu", "torch"])) == [{"cpu": 1}, {"torch": 1}]
 
 
-@pytest.mark.parametrize("target", [NUMPY, SCALAR, PORTABLE, TILES], ids=str)
+@pytest.mark.parametrize("target", [NUMPY, SCALAR, PORTABLE, TILES, *NARROW[:GPU]], ids=str)
 def test_a_long_life_on_several_threads(target, monkeypatch, full):
     monkeypatch.setattr(routes, "MAX_ROUTES", 64)
     blas, draw = threadpoolctl.threadpool_info(), random.Random(0)
     interpreted = target.slow and target is PORTABLE
     shapes, calls = (80, 80) if interpreted else (500, 10_000) if full else (300, 400)
+    dtype, limit = (torch.bfloat16, 0.02) if target in NARROW else (torch.float32, 1e-5)
     longest = 40 if target.slow else 600
     cases = [
-        target.moved(inputs(torch.float32, draw.randint(1, longest), draw.randint(1, longest), 16, heads=2))[:3]
+        target.moved(inputs(dtype, draw.randint(1, longest), draw.randint(1, longest), 16, heads=2))[:3]
         for _ in range(shapes)
     ]
     wanted = [torch_sdpa(*(tensor.double() for tensor in case)) for case in cases]
@@ -240,9 +241,9 @@ def test_a_long_life_on_several_threads(target, monkeypatch, full):
         return psutil.Process().memory_info().rss + (torch.cuda.memory_allocated() if DEVICE == "cuda" else 0)
 
     with target.pinned(), ThreadPoolExecutor(4) as pool:
-        assert max(pool.map(work, range(shapes))) < 1e-5
+        assert max(pool.map(work, range(shapes))) < limit
         before = held()
-        assert max(pool.map(work, range(calls))) < 1e-5
+        assert max(pool.map(work, range(calls))) < limit
         assert held() - before < 64 * 2**20
         assert len(routes._routes) <= 64
     assert threadpoolctl.threadpool_info()[: len(blas)] == blas

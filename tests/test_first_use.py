@@ -10,6 +10,8 @@ from support.contract import (
     DEVICE,
     HOPPER,
     MATRIX,
+    NARROW,
+    NARROW_INT8,
     PORTABLE,
     SCALAR,
     TARGETS,
@@ -27,14 +29,14 @@ from aule_kernels.backends.triton.card import Card
 from aule_kernels.cli import main
 from aule_kernels.core import errors
 from aule_kernels.core.problem import Options, Tensors, describe
-from aule_kernels.dispatch import routes, routing
-from aule_kernels.dispatch.trials import cache, check
+from aule_kernels.dispatch import cache, routes, routing
+from aule_kernels.dispatch.trials import check
 from aule_kernels.dispatch.trials.probe import Probe
 from aule_kernels.platform import child
 
 pytestmark = pytest.mark.trials
 
-CHECKED = [target for target in (HOPPER, PORTABLE, MATRIX, SCALAR) if target in TARGETS]
+CHECKED = [target for target in (HOPPER, PORTABLE, *NARROW, MATRIX, SCALAR) if target in TARGETS]
 
 
 def restart():
@@ -81,7 +83,7 @@ def test_right_kernels_pass_with_room_to_spare(target, dtype, full):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", [target_param(target) for target in CHECKED if target.backend == "triton"])
+@pytest.mark.parametrize("target", [target_param(target) for target in (HOPPER, PORTABLE) if target in TARGETS])
 @pytest.mark.parametrize(
     "asked", [{"precision": "int8"}, {"precision": "int8", "sparsity": 0.95}], ids=["int8", "both"]
 )
@@ -91,6 +93,19 @@ def test_right_approximations_pass(target, asked):
     probe = probe_for(target.kernel, problem, settings)
     assert (probe.int8, probe.sparse) == (True, "sparsity" in asked)
     assert check.errors(target.kernel, probe, problem.device, settings)["output"] < 0.4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", NARROW_INT8, ids=str)
+def test_right_narrow_int8_kernels_pass(target):
+    settings, problem = (
+        aule.Settings(precision="int8"),
+        describe(target.moved(inputs(torch.bfloat16, 1024, 1024)), Options(), False),
+    )
+    assert (
+        check.errors(target.kernel, probe_for(target.kernel, problem, settings), problem.device, settings)["output"]
+        < 0.4
+    )
 
 
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])

@@ -1,14 +1,22 @@
 """What only a GPU can show."""
 
 import itertools
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from support.contract import (
+    CARD,
     FUSED,
     HOPPER,
+    NARROW,
+    NARROW_INT8,
     PORTABLE,
+    PORTABLE_HELD,
     TARGETS,
     TILES,
     assert_matches_reference,
@@ -28,13 +36,13 @@ from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
 from aule_kernels.core.scope import current_scope
 from aule_kernels.core.settings import NO_LAYER
-from aule_kernels.dispatch import routes
-from aule_kernels.dispatch.trials import cache
+from aule_kernels.dispatch import cache, routes
 
 pytestmark = pytest.mark.gpu
 
 TRITON = [target for target in (HOPPER, PORTABLE) if target in TARGETS]
 both_kernels = pytest.mark.parametrize("target", TRITON, ids=str)
+ROOT = Path(__file__).parent.parent
 CUDA = torch.device("cuda", 0)
 
 
@@ -100,6 +108,20 @@ def test_long_sums_in_fp32(target, shape):
     """Against plain attention on the CPU, whose products round less than a GPU's."""
     tensors = parse(shape).tensors(CUDA)
     assert calls.checked_error(target.run(tensors, Options())[0], tensors) < 1e-6
+
+
+@pytest.mark.parametrize("target", NARROW + NARROW_INT8 + [PORTABLE_HELD] * (not CARD.is_hopper), ids=str)
+@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float16, 40), (torch.bfloat16, 80)], ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+def test_ragged_lengths_on_consumer_kernels(target, dtype, head_dim, masked):
+    for queries, keys, sharpness in ((1025, 1024, 1), (1100, 1351, 1), (1030, 2113, 6)):
+        tensors = inputs(dtype, queries, keys, head_dim, heads=2, kv_heads=1)
+        tensors = tensors._replace(query=tensors.query * sharpness, mask=torch.rand(keys) > 0.3 if masked else None)
+        tensors = target.moved(tensors)
+        with target.pinned(precision="int8" if target in NARROW_INT8 else "exact"):
+            out = aule.flash_attention(*tensors[:3], False, mask=tensors.mask)
+        want = plain_attention(tensors, Options())[0]
+        assert (out - want).norm() < (0.05 if target in NARROW_INT8 else 0.004) * want.norm()
 
 
 @both_kernels
@@ -169,7 +191,7 @@ def test_trials_wait_until_a_capture_is_over():
     assert (served, cache.entries()) == ({"torch": 1}, [])
     torch.testing.assert_close(out, want)
     eager = aule.flash_attention(*tensors, False)
-    assert [entry.key.kind for entry in cache.entries()] == ["check", "race"]
+    assert {entry.key.kind for entry in cache.entries()} == {"check", "race"}
     assert "; driver " in cache.entries()[0].key.system or torch.version.hip
     assert torch.equal(captured()[0], eager)
 
@@ -184,7 +206,7 @@ def test_a_first_call_passes_its_check_and_compiles_once(backend):
         routes.find_route(Tensors(*tensors), Options(), False, NO_LAYER, current_scope())
         before = set(program._compiled)
         aule.flash_attention(*tensors, False)
-    assert [entry.outcome for entry in cache.entries()] == ["passed"]
+    assert {entry.outcome for entry in cache.entries() if entry.key.kind == "check"} == {"passed"}
     assert set(program._compiled) == before
 
 
@@ -251,6 +273,24 @@ def test_a_launch_from_a_thread_that_has_not_used_the_gpu(target):
     want = forward(tensors)[0].clone()  # the first result's memory is now cached, so the thread allocates none
     with ThreadPoolExecutor(1) as thread:
         assert torch.equal(thread.submit(forward, tensors).result()[0], want)
+
+
+def test_no_c_compiler_is_needed(tmp_path):
+    code = """
+import torch, aule_kernels as aule
+assert aule.get_backend_info(test=True)["triton"]["available"]
+for keys in (77, 600):
+    query, key, value = (torch.randn(1, 2, n, 64, device="cuda", dtype=torch.float16) for n in (600, keys, keys))
+    with aule.configure(backend="triton", fallback=False), aule.record() as report:
+        out = aule.scaled_dot_product_attention(query, key, value)
+    assert (out - torch.nn.functional.scaled_dot_product_attention(query, key, value)).abs().max() < 2e-3
+    print(*report.kernels)
+"""
+    bare = {"CC": "/bin/false", "TRITON_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | bare, cwd=ROOT, text=True)
+    assert printed.split()[0] == "triton/portable"
+    assert (printed.split()[1] == "triton/hopper") == CARD.is_hopper
+    assert list(tmp_path.rglob("*.so")) == []
 
 
 @pytest.mark.parametrize("current", [0, 1])

@@ -16,8 +16,8 @@ from aule_kernels.backends.torch import fused
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.bench import workloads
 from aule_kernels.core.problem import Options, Tensors, describe
-from aule_kernels.dispatch import routes, routing
-from aule_kernels.dispatch.trials import cache, check, race
+from aule_kernels.dispatch import cache, routes, routing
+from aule_kernels.dispatch.trials import check, race
 from aule_kernels.platform import system
 
 pytestmark = pytest.mark.trials
@@ -197,10 +197,11 @@ def test_a_capture_times_and_checks_nothing(clock, monkeypatch):
 def test_the_candidates_for_each_device(device, arch, order, monkeypatch):
     adapter = dataclasses.replace(vulkan.chosen_adapter(aule.Settings()), kind="discrete")
     monkeypatch.setattr(vulkan, "discover", lambda: (adapter,))
-    monkeypatch.setattr(triton, "card_of", lambda device: Card(arch))
+    for module in (triton, triton.kernels):
+        monkeypatch.setattr(module, "card_of", lambda device: Card(arch))
     problem = describe(inputs(torch.float16, 2048, 2048), Options(), False)
     problem = dataclasses.replace(problem, device=torch.device(device))
-    assert [choice.backend for choice in routing.candidates(problem, aule.Settings())] == order
+    assert list(dict.fromkeys(choice.backend for choice in routing.candidates(problem, aule.Settings()))) == order
 
 
 def test_vulkan_races_with_its_copies(monkeypatch):

@@ -79,8 +79,8 @@ def test_without_gluon_the_hopper_kernel_steps_aside(lost, monkeypatch):
     from triton.experimental import gluon
 
     plan = "aule_kernels.backends.triton.hopper.plan"
-    monkeypatch.setattr(backend, "card_of", lambda device: Card("sm90"))
-    monkeypatch.setattr(backend, "_import_problem", backend._import_problem.__wrapped__)
+    monkeypatch.setattr(backend.kernels, "card_of", lambda device: Card("sm90"))
+    monkeypatch.setattr(backend.kernels, "import_problem", backend.kernels.import_problem.__wrapped__)
     if lost == "the module":
         monkeypatch.setitem(sys.modules, plan, None)
     else:

@@ -5,10 +5,12 @@ import itertools
 import pytest
 import torch
 from support.contract import (
+    NARROW,
+    TARGETS,
     between,
     check,
     check_gradients,
-    every_target_and_dtype,
+    every_pair,
     for_examples,
     inputs,
     normal,
@@ -19,7 +21,8 @@ from support.contract import (
 from aule_kernels.core.problem import Options
 from aule_kernels.core.tolerance import rounding_step
 
-pytestmark = every_target_and_dtype
+# The narrow kernels refuse all of this, and hand it to the portable one. test_narrow.py holds them to that.
+pytestmark = every_pair([target for target in TARGETS if target not in NARROW])
 
 
 def packed(tensors, query_lengths, key_lengths):

@@ -6,8 +6,11 @@ from aule_kernels.core.scope import current_scope
 from aule_kernels.dispatch import routing
 
 
-def get_backend_info() -> dict[str, dict[str, Any]]:
-    """For each back end, best first: `available`, the `reason` if it is not, its `version` and `devices`."""
+def get_backend_info(*, test: bool = False) -> dict[str, dict[str, Any]]:
+    """For each back end, best first: `available`, the `reason` if it is not, its `version` and `devices`.
+
+    With `test`, Triton is available only if it compiles and runs a small kernel, which takes a second or two.
+    """
     settings = current_scope().settings()
     info: dict[str, dict[str, Any]] = {}
     for name, backend in routing.BACKENDS.items():
@@ -16,9 +19,10 @@ def get_backend_info() -> dict[str, dict[str, Any]]:
             info[name] = {"available": False, "reason": reason, "version": "", "devices": []}
         else:
             status = backend.status(settings)
+            missing = status.missing or (backend.self_test(settings) if test else None)
             info[name] = {
-                "available": status.missing is None,
-                "reason": status.missing,
+                "available": missing is None,
+                "reason": missing,
                 "version": status.version,
                 "devices": list(status.devices),
             }
@@ -31,7 +35,7 @@ def get_available_backends() -> list[str]:
 
 
 def print_backend_info() -> None:
-    for name, facts in get_backend_info().items():
+    for name, facts in get_backend_info(test=True).items():
         print(
             f"{name:7} " + (f"available, {facts['version']}" if facts["available"] else f"missing: {facts['reason']}")
         )

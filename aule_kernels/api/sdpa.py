@@ -30,7 +30,10 @@ def _opaque(tensor: Tensor) -> bool:
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """What autocast would make of the arguments of torch's own function."""
     device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    # Before 2.10, torch cannot trace the first question. Every device that it compiles for has autocast.
+    if not (
+        (torch.compiler.is_compiling() or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
+    ):
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(

@@ -44,6 +44,7 @@ class Kernel(abc.ABC):
     """One implementation of attention. The class attributes declare what it takes."""
 
     name: str
+    detail = ""  # tells it from other kernels of its name, such as by its tile
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
     max_head_dim: int | None = None
     takes_extras = True  # everything in Problem.extras
@@ -71,6 +72,13 @@ class Kernel(abc.ABC):
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
         return Approximation.of(dict.fromkeys(settings.approximations, "only the triton back end has it"))
+
+    def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence["Kernel"]:
+        """The few kernels to time for a call that this one takes, the likeliest first. `wide` is for `aule tune`."""
+        return (self,)
+
+    def compile(self, problem: Problem, settings: Settings) -> None:  # noqa: B027
+        """Do the slow part of `prepare` now. It must not touch the GPU: it runs beside the user's own work."""
 
     def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int] | None:
         """Queries and keys for a first-use check: few and ragged, yet running the problem's compiled code.
@@ -108,6 +116,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
         """The kernels to try, best first. Called only if `refusals` has none."""
+
+    def self_test(self, settings: Settings) -> str | None:
+        """For `aule doctor`: run something, since `status` only looks. Returns what went wrong, and the remedy."""
+        return None
+
+    def remedy(self, error: Exception) -> str:
+        """What a user can do about a kernel that raised this."""
+        return ""
 
     def identity(self, settings: Settings) -> str:
         """What its results and speed depend on, beyond torch and the tensors' device."""

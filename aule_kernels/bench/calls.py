@@ -35,14 +35,19 @@ class Measurement:
     tflops: float
     error: float
     # With the CPU's time to launch: what an eager model pays. None where that is what `seconds` already is.
-    eager_seconds: float | None
-    torch_eager_seconds: float | None
+    eager_seconds: float | None = None
+    torch_eager_seconds: float | None = None
+
+    @classmethod
+    def of(cls, workload: Workload, kernel: str, seconds: float, torch_seconds: float, error: float) -> "Measurement":
+        tflops = workload.flops / seconds / 1e12
+        return cls(workload.name, kernel, seconds, torch_seconds, torch_seconds / seconds, tflops, error)
 
 
-def checked_error(out: Tensor, tensors: Tensors) -> float:
+def checked_error(out: Tensor, tensors: Tensors, exact: bool = True) -> float:
     """The largest error against float64, over rows spread through the first and last heads.
 
-    Raises if it is above the tolerance: a wrong kernel gets no time.
+    Raises if an `exact` result is above the tolerance: a wrong kernel gets no time.
     """
     rows = torch.linspace(0, out.shape[2] - 1, CHECKED_ROWS).long().to(out.device)
     errors = []
@@ -55,10 +60,17 @@ def checked_error(out: Tensor, tensors: Tensors) -> float:
             allowed = tolerance.fp32_limit(sample, Options())
         else:
             allowed = torch.tensor(tolerance.half_limit(want, plain_attention(sample, Options(), out.dtype)[0]))
-        if not ((got - want).abs() <= allowed).all():
+        if exact and not ((got - want).abs() <= allowed).all():
             raise UnsupportedError(f"Wrong result: the error is {error:.1e}, and {allowed.min():.1e} is allowed.")
         errors.append(error)
     return max(errors)
+
+
+def require_peer(run: timing.Runner, peer: str) -> None:
+    try:
+        run()
+    except RuntimeError as refusal:
+        raise UnsupportedError(f"torch's {peer} kernel does not take this call.") from refusal
 
 
 def measure(workload: Workload, device: torch.device, sharpness: float = 1, peer: str = "default") -> Measurement:
@@ -75,24 +87,12 @@ def measure(workload: Workload, device: torch.device, sharpness: float = 1, peer
     with torch.no_grad(), PEERS[peer]():
         with aule.record() as report:
             error = checked_error(runners["aule"](), tensors)
-        try:
-            runners["torch"]()
-        except RuntimeError as refusal:
-            raise UnsupportedError(f"torch's {peer} kernel does not take this call.") from refusal
+        require_peer(runners["torch"], peer)
         eager: dict[str, float] = {}
         if device.type == "cuda" and "vulkan" not in report.calls:  # a graph cannot hold Vulkan's work
             times = timing.race_on_gpu(runners, device)
             eager = timing.race(runners, device, rounds=5) if times["torch"] < timing.SHORT_SECONDS else times
         else:
             times = timing.race(runners, device)
-    return Measurement(
-        workload.name,
-        next(iter(report.kernels)),
-        times["aule"],
-        times["torch"],
-        ratio=times["torch"] / times["aule"],
-        tflops=workload.flops / times["aule"] / 1e12,
-        error=error,
-        eager_seconds=eager.get("aule"),
-        torch_eager_seconds=eager.get("torch"),
-    )
+    measured = Measurement.of(workload, next(iter(report.kernels)), times["aule"], times["torch"], error)
+    return dataclasses.replace(measured, eager_seconds=eager.get("aule"), torch_eager_seconds=eager.get("torch"))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ import aule_kernels as aule
 from aule_kernels.bench import activations, timing
 from aule_kernels.bench.workloads import standard
 from aule_kernels.core.errors import UnsupportedError
-from aule_kernels.core.problem import Tensors
+from aule_kernels.core.problem import Options, Tensors, describe
+from aule_kernels.dispatch import routing
 from aule_kernels.platform.torch_private import stock_sdpa
 
 MODES: list[tuple[str, float]] = [("exact", 0.0), ("int8", 0.0)]
@@ -30,9 +32,13 @@ class ModeMeasurement:
     worst_error: float
 
 
-def _attend(tensors: Tensors, precision: str, sparsity: float) -> Tensor:
-    with aule.configure(backend="triton", fallback=False, precision=precision, sparsity=sparsity):
-        return aule.flash_attention(tensors.query, tensors.key, tensors.value, False)  # type: ignore[no-any-return]
+def _planned(tensors: Tensors, precision: str, sparsity: float) -> tuple[str, Callable[[], Tensor]]:
+    """The mode's own kernel, even on a card where exact attention would win the race against it."""
+    problem = describe(tensors, Options(), False)
+    with aule.configure(backend="triton", fallback=False, precision=precision, sparsity=sparsity) as settings:
+        choice = routing.candidates(problem, settings)[0]
+    forward = choice.kernel.prepare(problem, settings)
+    return f"triton/{choice.name}", lambda: forward(tensors)[0]
 
 
 @functools.lru_cache(1)
@@ -45,15 +51,12 @@ def measure(precision: str, sparsity: float, device: torch.device) -> ModeMeasur
     if device.type != "cuda":
         raise UnsupportedError("The approximate modes run on the triton back end, which needs a CUDA or ROCm GPU.")
     errors = [
-        float((_attend(layer, precision, sparsity) - want).norm() / want.norm()) for layer, want in _layers(device)
+        float((_planned(layer, precision, sparsity)[1]() - want).norm() / want.norm())
+        for layer, want in _layers(device)
     ]
     video = standard()["wan_self"].tensors(device)
-    ours = functools.partial(_attend, video, precision, sparsity)
-    with aule.record() as report:
-        ours()
+    kernel, ours = _planned(video, precision, sparsity)
     runners: dict[str, timing.Runner] = {"aule": ours, "torch": lambda: stock_sdpa(video.query, video.key, video.value)}
     times = timing.race(runners, device)
     speed = (times["aule"], times["torch"], times["torch"] / times["aule"])
-    return ModeMeasurement(
-        precision, sparsity, next(iter(report.kernels)), *speed, statistics.mean(errors), max(errors)
-    )
+    return ModeMeasurement(precision, sparsity, kernel, *speed, statistics.mean(errors), max(errors))

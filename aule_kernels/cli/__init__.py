@@ -11,14 +11,14 @@ import aule_kernels as aule
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        from aule_kernels.cli import bench, demo, doctor
+        from aule_kernels.cli import bench, demo, doctor, tune
     except ModuleNotFoundError as error:
         print(f"aule: the command needs {error.name}. Install it with `pip install {error.name}`.", file=sys.stderr)
         return 1
     parser = argparse.ArgumentParser(prog="aule", description="Fast attention for diffusion, on any GPU.")
     parser.add_argument("--version", action="version", version=f"aule {aule.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, command in {"demo": demo, "bench": bench, "doctor": doctor}.items():
+    for name, command in {"demo": demo, "bench": bench, "tune": tune, "doctor": doctor}.items():
         own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(own)
         own.set_defaults(run=command.run)

@@ -16,10 +16,10 @@ from rich.progress import Progress
 from rich.table import Table
 
 import aule_kernels as aule
-from aule_kernels.bench import calls, choice, models, quality, resident, training, workloads
-from aule_kernels.cli.devices import pick_device
+from aule_kernels.bench import calls, choice, models, quality, resident, training, variants, workloads
+from aule_kernels.cli.devices import describe_device, pick_device
 from aule_kernels.core.errors import InputError, UnsupportedError
-from aule_kernels.platform.system import device_name
+from aule_kernels.dispatch.trials import compiling
 
 Jobs = dict[str, Callable[[], Any]]
 
@@ -84,6 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--peer", choices=calls.PEERS, default="default", help="which of torch's kernels to race")
     suites = parser.add_mutually_exclusive_group()
     suites.add_argument("--auto", action="store_true", help="time auto's choice against each back end alone")
+    suites.add_argument("--variants", action="store_true", help="time each Triton kernel that would race for a call")
     suites.add_argument("--training", action="store_true", help="time gradients, packed sequences and windows")
     suites.add_argument("--quality", action="store_true", help="error against speed for int8 and sparsity")
     suites.add_argument("--shaders", action="store_true", help="time the Vulkan shaders, with data on the device")
@@ -97,9 +98,8 @@ def _call_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
     chosen = [each.for_cpu() if device.type == "cpu" and each.name in standard else each for each in chosen]
     if options.auto:
         return {each.name: functools.partial(choice.measure, each, device) for each in chosen}
-    return {
-        each.name: functools.partial(calls.measure, each, device, options.sharpness, options.peer) for each in chosen
-    }
+    measure = variants.measure if options.variants else calls.measure
+    return {each.name: functools.partial(measure, each, device, options.sharpness, options.peer) for each in chosen}
 
 
 def _step_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
@@ -113,14 +113,16 @@ def _step_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
 
 def _run_jobs(jobs: Jobs) -> tuple[list[Any], dict[str, str]]:
     """One that fails does not cost the results of the others."""
-    rows, failures = [], {}
+    rows: list[Any] = []
+    failures = {}
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, auto_refresh=False, disable=not errors.is_terminal) as progress:
         task = progress.add_task("", total=len(jobs))
         for done, (name, job) in enumerate(jobs.items()):
             progress.update(task, description=name, completed=done, refresh=True)
             try:
-                rows.append(job())
+                result = job()
+                rows += result if isinstance(result, list) else [result]
             except (UnsupportedError, torch.cuda.OutOfMemoryError) as error:
                 failures[name] = " ".join(str(error).split())
     return rows, failures
@@ -135,6 +137,8 @@ def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dic
         raise InputError("--sharpness and --peer apply only to the benchmark of single calls.")
     if (options.training or options.quality) and options.names:
         raise InputError("--training and --quality run a fixed list of cases, and take no names.")
+    if options.variants and options.backend not in (None, "triton"):
+        raise InputError("--variants times the triton back end, and takes no other.")
     if options.auto:
         if options.backend:
             raise InputError("--auto runs every back end, and takes no --backend.")
@@ -161,12 +165,15 @@ def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dic
 def run(options: argparse.Namespace) -> int:
     device = pick_device(options.device)
     jobs, columns = _suite(options, device)
-    with aule.configure(**({"backend": options.backend, "fallback": False} if options.backend else {})):
+    with (
+        aule.configure(**({"backend": options.backend, "fallback": False} if options.backend else {})),
+        compiling.patiently(),
+    ):
         rows, failures = _run_jobs(jobs)
     # A mean makes sense only over like rows.
-    has_mean = rows and not (options.training or options.shaders or options.quality)
+    has_mean = rows and not (options.training or options.shaders or options.quality or options.variants)
     mean = statistics.geometric_mean(row.ratio for row in rows) if has_mean else None
-    where = "; ".join(aule.get_backend_info()["vulkan"]["devices"]) if options.shaders else device_name(device)
+    where = "; ".join(aule.get_backend_info()["vulkan"]["devices"]) if options.shaders else describe_device(device)
     if options.json:
         setup = {"device": where, "torch": torch.__version__, "geometric_mean": mean}
         print(json.dumps({**setup, "results": list(map(dataclasses.asdict, rows)), "failures": failures}, indent=2))
@@ -180,7 +187,7 @@ def run(options: argparse.Namespace) -> int:
     if device.type == "cpu" and not options.models and any("," not in name for name in jobs):
         print("On the CPU, the named workloads are cut to fp32, 2 heads and 4,096 tokens.")
     if rows:
-        Console(width=max(Console().width, 110)).print(table)
+        Console(width=max(Console().width, 160 if options.variants else 110)).print(table)
     if mean:
         print(f"Geometric mean: {mean:.2f}x")
     for name, failure in failures.items():

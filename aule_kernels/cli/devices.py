@@ -2,7 +2,9 @@
 
 import torch
 
+from aule_kernels.backends.triton.card import stand_in
 from aule_kernels.core.errors import InputError
+from aule_kernels.platform.system import device_name
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -15,3 +17,8 @@ def pick_device(name: str | None = None) -> torch.device:
         if getattr(torch, kind).is_available():
             return torch.empty(0, device=kind).device
     return torch.device("cpu")
+
+
+def describe_device(device: torch.device) -> str:
+    played = stand_in() if device.type == "cuda" else None
+    return device_name(device) + (f" standing in as {played}" if played else "")

@@ -7,8 +7,9 @@ import json
 import platform
 
 import aule_kernels as aule
+from aule_kernels.backends.triton.card import stand_in
 from aule_kernels.core.errors import UnsupportedError
-from aule_kernels.dispatch.trials import cache
+from aule_kernels.dispatch import cache
 from aule_kernels.dispatch.trials.check import FAILED
 from aule_kernels.platform import system
 
@@ -53,12 +54,15 @@ def run(options: argparse.Namespace) -> int:
         listed = [{**key._asdict(), "outcome": outcome, "detail": detail} for key, outcome, detail in entries]
         stored = {"folder": str(cache.folder()), "entries": listed}
         print(
-            json.dumps({**facts, "settings": settings, "backends": aule.get_backend_info(), "cache": stored}, indent=2)
+            json.dumps(
+                {**facts, "settings": settings, "backends": aule.get_backend_info(test=True), "cache": stored}, indent=2
+            )
         )
         return 0
     print("Aule {aule}, Python {python}, {platform}".format(**facts))
     defaults = dataclasses.asdict(aule.Settings())
     changed = [f"AULE_{name.upper()}={value}" for name, value in settings.items() if value != defaults[name]]
+    changed += [f"AULE_STAND_IN={stand_in()}"] * bool(stand_in())
     print(f"Settings: {', '.join(changed) or 'the defaults'}\n")
     aule.print_backend_info()
     _print_cache(entries, options.cache)

@@ -87,6 +87,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "sparsity": _sparsity,
     "approximate_range": _span,
     "check_finite": _flag,
+    "fp16_sums": _flag,
 }
 
 
@@ -117,6 +118,7 @@ class Settings:
     sparsity: float = 0.0
     approximate_range: tuple[float, float] = (0.2, 1.0)
     check_finite: bool = False
+    fp16_sums: bool = True
 
     def __post_init__(self) -> None:
         for name in _PARSERS:
@@ -137,7 +139,7 @@ def make_layer(overrides: Mapping[str, object], over: Layer = NO_LAYER) -> Layer
 def environment() -> dict[str, Any]:
     """The AULE_* variables, read once. An empty one counts as unset."""
     labels = {name: f"AULE_{name.upper()}" for name in _PARSERS}
-    known = [*labels.values(), "AULE_CACHE_DIR"]
+    known = [*labels.values(), "AULE_CACHE_DIR", "AULE_STAND_IN"]
     for label in os.environ:
         if label.upper().startswith("AULE_") and label not in known:
             # Other programs have AULE_ variables too, so only a near miss is worth a warning.

@@ -34,14 +34,13 @@ class Route:
 
     def __init__(self, problem: Problem, settings: Settings, choice: Choice) -> None:
         self.problem, self.settings, self.choice = problem, settings, choice
-        backend, kernel, fallbacks, host = choice
+        backend, kernel, fallbacks = choice.backend, choice.kernel, choice.fallbacks
         self.to_host = backend == HOST
         self.capturable = kernel.capturable
         self.own_backward = problem.needs_grad and not self.to_host and (problem.empty or not kernel.uses_autograd)
-        applied, declined = kernel.approximation(problem, settings)
-        name = host or "+".join((kernel.name, *applied))
+        declined = kernel.approximation(problem, settings).declined
         # No kernel runs for an empty call, so none is credited with it.
-        self.call = None if problem.empty else Call(backend, name, str(problem), fallbacks + declined)
+        self.call = None if problem.empty else Call(backend, choice.name, str(problem), fallbacks + declined)
         self._forward: Forward | None = self._nothing if problem.empty else None
         self._backward: Backward | None = None
         for reason in fallbacks:
@@ -106,6 +105,8 @@ def find_route(
     if _capturing(problem):  # not kept: the next eager call runs the trials
         return Route(problem, settings, trials.decide_in_capture(problem, settings, replaced))
     route = Route(problem, settings, trials.decide(problem, settings, tensors, replaced, may_time=not scope.traced))
+    if route.choice.provisional:
+        return route
     with _routes_lock:
         if len(_routes) >= MAX_ROUTES:
             del _routes[next(iter(_routes))]

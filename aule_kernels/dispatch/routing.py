@@ -21,6 +21,7 @@ from aule_kernels.core.errors import (
 )
 from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
+from aule_kernels.dispatch import tuned
 
 # Best first.
 BACKENDS: dict[str, Backend] = {
@@ -38,10 +39,17 @@ class Choice(NamedTuple):
     kernel: Kernel
     fallbacks: tuple[str, ...]
     host: str = ""  # the name of the host's attention, which runs in the kernel's place
+    approximations: tuple[str, ...] = ()
+    provisional: bool = False  # it only serves until other kernels have compiled
+
+    @property
+    def name(self) -> str:
+        """As reports give it."""
+        return self.host or "+".join((self.kernel.name, *self.approximations))
 
     @property
     def label(self) -> str:
-        return f"{self.backend}/{self.host or self.kernel.name}"
+        return f"{self.backend}/{self.name}" + f" ({self.kernel.detail})" * bool(self.kernel.detail)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +81,7 @@ def _kind(backend: str, kernel: Kernel, problem: Problem, settings: Settings) ->
         *kernel.approximation(problem, settings).applied,
     )
     where = BACKENDS[backend].runs_on(problem, settings)
-    return backend, kernel.name, where, problem.dtype, problem.head_dim, problem.value_dim, features
+    return backend, kernel.name, kernel.detail, where, problem.dtype, problem.head_dim, problem.value_dim, features
 
 
 def fail(choice: Choice, problem: Problem, settings: Settings, error: Exception) -> None:
@@ -83,9 +91,11 @@ def fail(choice: Choice, problem: Problem, settings: Settings, error: Exception)
         raise error
     backend = choice.backend
     reason = f"the {choice.kernel.name} kernel failed ({error if isinstance(error, FailedCheck) else summarise(error)})"
+    if not isinstance(error, FailedCheck) and (remedy := BACKENDS[backend].remedy(error)):
+        reason = f"{reason}. {remedy}"
     if not settings.fallback:
-        raise UnsupportedError(f"{backend}: {reason}, and fallback=False.") from error
-    say_once(logging.WARNING, f"{backend}: {reason}. It is off for this kind of call, and the next kernel runs.")
+        raise UnsupportedError(f"With fallback=False, {backend}: {reason}") from error
+    say_once(logging.WARNING, f"a kernel is off for this kind of call, and the next one runs. {backend}: {reason}")
     others = BACKENDS[backend].kernels(problem, settings) if isinstance(error, DeviceError) else ()
     for kernel in (choice.kernel, *others):
         _failures[_kind(backend, kernel, problem, settings)] = reason
@@ -98,27 +108,46 @@ def switched_off(backend: str, settings: Settings) -> str | None:
 
 
 class _Offer(NamedTuple):
-    kernel: Kernel | None
+    kernels: list[Kernel]  # to be timed against one another
     refusals: list[str]
     failures: list[str]
 
 
+def _rivals(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> list[Kernel]:
+    """The usual few, and any that `aule tune` found to be better."""
+    usual = list(kernel.rivals(problem, settings))
+    if len(usual) == 1 and len(kernel.rivals(problem, settings, wide=True)) == 1:
+        return usual
+    known = {choice_of(backend, each, problem, settings).label for each in usual}
+    best = tuned.labels(BACKENDS[backend].identity(settings), problem) - known
+    found = kernel.rivals(problem, settings, wide=True) if best else ()
+    return [*(each for each in found if choice_of(backend, each, problem, settings).label in best), *usual]
+
+
 def _offer(backend: Backend, problem: Problem, settings: Settings, vet: Vet | None) -> _Offer:
     if reason := switched_off(backend.name, settings):
-        return _Offer(None, [reason], [])
+        return _Offer([], [reason], [])
     refusals = backend.refusals(problem, settings)
     failures: list[str] = []
     for kernel in () if refusals else backend.kernels(problem, settings):
-        if failure := _failures.get(_kind(backend.name, kernel, problem, settings)):
-            failures.append(failure)
-        elif own := kernel.refusals(problem, settings):
-            # The last kernel is the most general, so its reasons are the ones that matter.
-            refusals = own
-        elif vet and (objection := vet(backend.name, kernel)):
-            refusals, failures = [], [*failures, objection]
-        else:
-            return _Offer(kernel, [], failures)
-    return _Offer(None, refusals, failures)
+        # The last kernel is the most general, so its reasons are the ones that matter.
+        if refusals := kernel.refusals(problem, settings):
+            continue
+        sound = []
+        for rival in _rivals(backend.name, kernel, problem, settings):
+            if objection := _failures.get(_kind(backend.name, rival, problem, settings)) or (
+                vet and vet(backend.name, rival)
+            ):
+                failures.append(objection)
+            else:
+                sound.append(rival)
+        if sound:
+            return _Offer(sound, [], failures)
+    return _Offer([], refusals, failures)
+
+
+def choice_of(backend: str, kernel: Kernel, problem: Problem, settings: Settings, *fallbacks: str) -> Choice:
+    return Choice(backend, kernel, fallbacks, approximations=kernel.approximation(problem, settings).applied)
 
 
 def _in_order(problem: Problem, settings: Settings) -> list[Backend]:
@@ -137,17 +166,16 @@ def _passed_over(backend: Backend, problem: Problem, settings: Settings) -> str 
 
 
 def candidates(problem: Problem, settings: Settings, vet: Vet | None = None) -> list[Choice]:
-    """The named back end alone, if it takes the call. Otherwise all that `auto` would time, the likeliest first."""
+    """The named back end's kernels, if it takes the call, or else all that `auto` would time. The likeliest first."""
     choices: list[Choice] = []
     fallbacks: list[str] = []
     for backend in _in_order(problem, settings):
         if _passed_over(backend, problem, settings):
             continue
-        kernel, refusals, failures = _offer(backend, problem, settings, vet)
+        kernels, refusals, failures = _offer(backend, problem, settings, vet)
         fallbacks += [f"{backend.name}: {reason}" for reason in dict.fromkeys(failures + refusals)]
-        if kernel:
-            choices.append(Choice(backend.name, kernel, tuple(fallbacks)))
-        if backend.name == settings.backend and (kernel or not settings.fallback):
+        choices += [choice_of(backend.name, kernel, problem, settings, *fallbacks) for kernel in kernels]
+        if backend.name == settings.backend and (kernels or not settings.fallback):
             break
     if choices:
         return choices
@@ -157,7 +185,7 @@ def candidates(problem: Problem, settings: Settings, vet: Vet | None = None) -> 
 
 def explain(choices: Sequence[Choice], problem: Problem, settings: Settings, vet: Vet) -> Explanation:
     """`choices` are those still in the running."""
-    chosen, rivals = choices[0] if choices else None, tuple(choice.backend for choice in choices[1:])
+    chosen, rivals = choices[0] if choices else None, tuple(dict.fromkeys(choice.backend for choice in choices))[1:]
     leader = chosen.backend if chosen else settings.backend
     reasons = {}
     for name, backend in BACKENDS.items():

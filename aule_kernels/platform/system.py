@@ -4,14 +4,17 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib
 import platform
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 VERSION = "0.1.0"
 PACKAGE = Path(__file__).parent.parent
+_DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 
 
 @functools.cache
@@ -40,11 +43,31 @@ def _nvidia_driver() -> str | None:
     return None
 
 
+@functools.cache
+def _amd_driver() -> str | None:
+    """Adrenalin's on Windows. On Linux, that of AMD's own kernel module; the one in the kernel has no version."""
+    with contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            return Path("/sys/module/amdgpu/version").read_text().strip()
+        return _windows_display_drivers()
+    return None
+
+
+def _windows_display_drivers() -> str:
+    winreg: Any = importlib.import_module("winreg")
+    versions = set()
+    with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _DISPLAY_ADAPTERS) as adapters:
+        for index in range(winreg.QueryInfoKey(adapters)[0]):
+            with contextlib.suppress(OSError), winreg.OpenKey(adapters, winreg.EnumKey(adapters, index)) as adapter:
+                versions.add(winreg.QueryValueEx(adapter, "DriverVersion")[0])
+    return ", ".join(sorted(versions))
+
+
 def driver(device: torch.device) -> str:
-    """Where none can be read, the system's release stands for it: AMD's and Apple's come with the system."""
+    """Where none can be read, the system's release stands for it: Apple's, and AMD's on Linux, come with it."""
     version = None
-    if device.type == "cuda" and not torch.version.hip:
-        version = _nvidia_driver()
+    if device.type == "cuda":
+        version = _amd_driver() if torch.version.hip else _nvidia_driver()
     elif device.type == "xpu":
         version = getattr(torch.xpu.get_device_properties(device), "driver_version", None)
     return f"driver {version}" if version else f"{platform.system()} {platform.release()}"

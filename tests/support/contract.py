@@ -15,6 +15,8 @@ from aule_kernels.backends import cpu, triton, vulkan
 from aule_kernels.backends import torch as torch_backend
 from aule_kernels.backends.base import Kernel
 from aule_kernels.backends.cpu import fixed_max
+from aule_kernels.backends.triton import kernels, tuning
+from aule_kernels.backends.triton.card import card_of
 from aule_kernels.core import dropout, tolerance
 from aule_kernels.core.problem import Options, Tensors, describe, dtype_name, needs_grad
 from aule_kernels.core.reference import plain_attention
@@ -24,6 +26,7 @@ from support.refusals import expected_refusals
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
+CARD = card_of(torch.device(DEVICE, 0))
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -36,7 +39,11 @@ class Target:
     avx512: bool = False  # NumPy takes its AVX-512 recipe, on any processor
 
     def __str__(self):
-        return f"{self.backend}-{self.kernel.name}-{self.device}" + "-turing" * self.turing + "-avx512" * self.avx512
+        return (
+            "-".join(filter(None, (self.backend, self.kernel.name, self.kernel.detail, self.device)))
+            + "-turing" * self.turing
+            + "-avx512" * self.avx512
+        )
 
     @property
     def fused(self):
@@ -57,6 +64,7 @@ class Target:
         settings = {"backend": self.backend, "fallback": False, "vulkan_max_head_dim": 256} | settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(routing.BACKENDS[self.backend], "kernels", lambda *_: (self.kernel,)))
+            stack.enter_context(mock.patch.object(type(self.kernel), "rivals", Kernel.rivals))
             if self.turing:
                 stack.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
             if self.avx512:
@@ -98,6 +106,33 @@ def target_param(target, *values):
     return pytest.param(target, *values, id=name, marks=[pytest.mark.gpu] * needs_gpu)
 
 
+def racing(kind, tiles, place, name=""):
+    """A kernel that takes, for each call, the tile at this `place` among those that would race for it."""
+
+    class Racing(kind):
+        def _for(self, problem):
+            return kind((tiles(problem) or [None])[place])
+
+        def prepare(self, problem, settings):
+            return self._for(problem).prepare(problem, settings)
+
+        def programs(self, problem, settings):
+            return self._for(problem).programs(problem, settings)
+
+    kernel = Racing()
+    kernel.detail = name
+    return Target("triton", kernel, DEVICE)
+
+
+def _held_tiles(problem):
+    return tuning.portable_tiles(problem, CARD, False) if tuning.has_variants(problem) else []
+
+
+FP16_SUMS = racing(kernels.Fp16SumsKernel, lambda problem: tuning.fp16_tiles(problem, False), 0)
+FP16_SUMS_LAST = racing(kernels.Fp16SumsKernel, lambda problem: tuning.fp16_tiles(problem, False), -1, "last")
+PORTABLE_HELD = racing(kernels.PortableKernel, _held_tiles, 0, "held")
+INT8_FP16_SUMS = racing(kernels.Fp16SumsKernel, lambda problem: tuning.int8_tiles(problem, CARD, False), 0, "int8")
+INT8_VALUES = racing(kernels.Int8ValuesKernel, lambda problem: tuning.int8_tiles(problem, CARD, False), 0)
 HOPPER = Target("triton", triton.HOPPER, "cuda")
 PORTABLE = Target("triton", triton.PORTABLE, DEVICE)
 NUMPY = Target("cpu", cpu.NUMPY, "cpu")
@@ -108,14 +143,22 @@ MATRIX = Target("vulkan", vulkan.MATRIX, DEVICE)
 SCALAR = Target("vulkan", vulkan.SCALAR, DEVICE)
 TURING = Target("torch", torch_backend.FUSED, "cuda", turing=True)
 TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, AVX512, TILES, FUSED, TURING]
-if GPU and torch.cuda.get_device_capability() != (9, 0):
+if GPU and not CARD.is_hopper:
     TARGETS.remove(HOPPER)
+# The narrow kernels run where they would race, which includes a stand-in, and in the interpreter.
+NARROW = [FP16_SUMS, FP16_SUMS_LAST][: 1 + GPU] if CARD.gains_from_fp16_sums or not GPU else []
+NARROW_INT8 = [INT8_FP16_SUMS] * bool(NARROW) + [INT8_VALUES] * (bool(NARROW) or CARD.gains_from_int8_values)
+TARGETS += NARROW
+
+
+def every_pair(targets):
+    """Each target, in each of its dtypes."""
+    pairs = [target_param(target, dtype) for target in targets for dtype in target.dtypes]
+    return pytest.mark.parametrize(("target", "dtype"), pairs)
+
 
 every_target = pytest.mark.parametrize("target", [target_param(target) for target in TARGETS])
-every_target_and_dtype = pytest.mark.parametrize(
-    ("target", "dtype"),
-    [target_param(target, dtype) for target in TARGETS for dtype in target.dtypes],
-)
+every_target_and_dtype = every_pair(TARGETS)
 
 
 def normal(*shape, dtype=torch.float32):

@@ -15,8 +15,8 @@ import torch
 from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad
 
 import aule_kernels as aule
-from aule_kernels.dispatch import routes
-from aule_kernels.dispatch.trials import cache, race
+from aule_kernels.dispatch import cache, routes
+from aule_kernels.dispatch.trials import race
 from comfyui_aule import patch
 from comfyui_aule.override import KEY, Override
 

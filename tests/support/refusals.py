@@ -65,6 +65,17 @@ def hopper(problem):
     }
 
 
+def fp16_sums(problem):
+    return {
+        **_dtype(problem, HALVES),
+        **_widest(problem, 128),
+        **_no_extras(problem),
+        **_inference_only(problem),
+        "it does not return the log-sum-exp": problem.needs_lse,
+        "it needs a positive scale": problem.scale <= 0,
+    }
+
+
 def scalar(problem):
     if _width(problem) > 256:  # the back end's own limit, as the tests set it
         return {f"head_dim {_width(problem)} is above vulkan_max_head_dim (256)": True}
@@ -100,7 +111,7 @@ def sdpa(problem):
     }
 
 
-RULES = {rule.__name__: rule for rule in (portable, hopper, scalar, matrix, numpy, tiles, sdpa)}
+RULES = {rule.__name__: rule for rule in (portable, hopper, fp16_sums, scalar, matrix, numpy, tiles, sdpa)}
 
 
 def expected_refusals(kernel, problem):

@@ -26,10 +26,11 @@ Path = tuple[int, ...]  # an argument's position, then its position in each tupl
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-    """A tensor that is given at each launch. If it is `aligned`, it starts on a 16-byte boundary."""
+    """A tensor that is given at each launch."""
 
     dtype: torch.dtype
-    aligned: bool = True
+    aligned: bool = True  # it starts on a 16-byte boundary
+    small: bool = False  # it spans under 2 GiB, so an AMD card can use buffer loads, whose offsets are 32 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +76,10 @@ def layout(strides: Sequence[int], dtype: torch.dtype, vectors: bool = True) -> 
     divisor = vector if strides[3] == 1 and all(stride % vector == 0 for stride in strides[:3]) else 1
     batch, head, row = (Wide(stride, divisor) for stride in strides[:3])
     return Layout(batch, head, row, Constant(1) if strides[3] == 1 else Wide(strides[3]))
+
+
+def is_small(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> bool:
+    return (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))) * dtype.itemsize < 2**31
 
 
 def constants(**values: Hashable) -> dict[str, Constant]:

@@ -6,7 +6,11 @@ import os
 
 import torch
 
+from aule_kernels.core.errors import InputError
+from aule_kernels.core.settings import unquoted
+
 KIB = 1024
+STAND_INS = ("sm80", "sm86", "sm89")
 _NVIDIA_SHARED = {"sm80": 163 * KIB, "sm87": 163 * KIB, "sm90": 227 * KIB, "sm100": 227 * KIB, "sm103": 227 * KIB}
 _AMD_WITH_MATRIX_UNITS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
@@ -16,7 +20,7 @@ class Card:
     arch: str  # "sm86", "gfx1100" or "interpreter"
     name: str = ""
     processors: int = 1
-    is_stand_in: bool = False  # another card runs this one's code
+    played_by: str = ""  # the arch of a card that stands in for this one, and runs its code
 
     @property
     def is_amd(self) -> bool:
@@ -29,6 +33,16 @@ class Card:
     @property
     def is_interpreter(self) -> bool:
         return self.arch == "interpreter"
+
+    @property
+    def gains_from_fp16_sums(self) -> bool:
+        """GeForce cards sum fp16 products twice as fast in fp16. Workstation cards of the same chips lose the race."""
+        return self.arch in ("sm86", "sm89", "sm120")
+
+    @property
+    def gains_from_int8_values(self) -> bool:
+        """The RTX 30 has the rate too, and there the more accurate fp16 sums come first."""
+        return self.arch in ("sm89", "sm120") or self.arch.startswith("gfx12")
 
     @property
     def splits_fp32(self) -> bool:
@@ -53,10 +67,23 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def stand_in() -> str | None:
+    """For developers: the card to behave as. The one present takes its tiles, shared-memory limit and PTX."""
+    typed = os.environ.get("AULE_STAND_IN", "")
+    arch = unquoted(typed).lower().replace("_", "")
+    if arch and arch not in STAND_INS:
+        raise InputError(f"AULE_STAND_IN is {typed!r}, but it must be one of {', '.join(STAND_INS)}.")
+    return arch or None
+
+
 @functools.cache
 def card_of(device: torch.device) -> Card:
     if interpreting():
         return Card("interpreter", "Triton's interpreter")
     facts = torch.cuda.get_device_properties(device)
     arch = facts.gcnArchName.split(":")[0] if torch.version.hip else f"sm{facts.major}{facts.minor}"
-    return Card(arch, facts.name, facts.multi_processor_count)
+    if (played := stand_in()) is None:
+        return Card(arch, facts.name, facts.multi_processor_count)
+    if torch.version.hip or int(arch[2:]) < int(played[2:]):
+        raise InputError(f"AULE_STAND_IN is {played}, but the {facts.name} ({arch}) cannot run that card's code.")
+    return Card(played, f"{facts.name} standing in", facts.multi_processor_count, played_by=arch)

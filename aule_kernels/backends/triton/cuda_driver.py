@@ -17,8 +17,7 @@ from aule_kernels.backends.triton.arguments import Descriptor
 
 # From cuda.h.
 _OUT_OF_MEMORY = 2
-_MAX_DYNAMIC_SHARED_BYTES, _PREFERRED_SHARED_CARVEOUT = 8, 9
-_MAX_SHARED_BYTES_PER_PROCESSOR = 81
+_MAX_DYNAMIC_SHARED_BYTES = 8
 _ELEMENT_TYPES = {torch.int8: 0, torch.float16: 6, torch.bfloat16: 9}
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
@@ -49,16 +48,12 @@ def check(status: int) -> None:
         raise RuntimeError(f"CUDA driver error {status}: {(text.value or b'unknown').decode()}")
 
 
-def _device(gpu: int) -> c_int:
-    check(library().cuInit(0))
-    check(library().cuDeviceGet(byref(device := c_int()), gpu))
-    return device
-
-
 @functools.cache
 def context_of(gpu: int) -> c_void_p:
     """The primary context, which is the one that torch uses."""
-    check(library().cuDevicePrimaryCtxRetain(byref(context := c_void_p()), _device(gpu)))
+    check(library().cuInit(0))
+    check(library().cuDeviceGet(byref(device := c_int()), gpu))
+    check(library().cuDevicePrimaryCtxRetain(byref(context := c_void_p()), device))
     return context
 
 
@@ -71,20 +66,13 @@ def on_gpu(gpu: int) -> Iterator[None]:
         library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
-def load_function(gpu: int, image: bytes, name: str, shared_bytes: int, processor_shared_bytes: int | None) -> c_void_p:
-    """`image` is a cubin, or PTX for the driver to assemble. It stays loaded.
-
-    With `processor_shared_bytes`, the thread blocks on one multiprocessor share only that much memory.
-    """
+def load_function(gpu: int, cubin: bytes, name: str, shared_bytes: int) -> c_void_p:
+    """It stays loaded."""
     driver, module, function = library(), c_void_p(), c_void_p()
     with on_gpu(gpu):
-        check(driver.cuModuleLoadData(byref(module), image))
+        check(driver.cuModuleLoadData(byref(module), cubin))
         check(driver.cuModuleGetFunction(byref(function), module, name.encode()))
         check(driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
-        if processor_shared_bytes:
-            check(driver.cuDeviceGetAttribute(byref(most := c_int()), _MAX_SHARED_BYTES_PER_PROCESSOR, _device(gpu)))
-            percent = min(100 * processor_shared_bytes // most.value, 100)
-            check(driver.cuFuncSetAttribute(function, _PREFERRED_SHARED_CARVEOUT, percent))
     return function
 
 

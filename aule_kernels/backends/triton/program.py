@@ -25,12 +25,13 @@ from aule_kernels.backends.triton import cuda_driver, launch
 from aule_kernels.backends.triton.arguments import Path, Pointer, Wide, leaves, map_leaves, type_name, value_of
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.launch import Launch
-from aule_kernels.backends.triton.triton_private import gluon_source_type
+from aule_kernels.backends.triton.stand_in import reassembled
+from aule_kernels.backends.triton.triton_private import gluon_source_type, hash_callees_first
 
 _compiled: dict[Hashable, Any] = {}
 _functions: dict[Hashable, Any] = {}
 _locks: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
-_interpreter_lock = threading.Lock()
+_hash_lock, _interpreter_lock = threading.Lock(), threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,22 +77,34 @@ class Program:
             if type_name(argument) == "constexpr":
                 value = value_of(argument)
                 constants[path] = _Fields(value) if dataclasses.is_dataclass(value) else value
-            elif isinstance(argument, Pointer) and argument.aligned:
-                hints[path] = [["tt.divisibility", 16]]
+            elif isinstance(argument, Pointer):
+                hints[path] = [["tt.divisibility", 16]] * argument.aligned + [["tt.pointer_range", 32]] * argument.small
             elif isinstance(argument, Wide) and argument.divisor > 1:
                 hints[path] = [["tt.divisibility", argument.divisor]]
         return {name: map_leaves(type_name, argument) for name, argument in self.ordered.items()}, constants, hints
 
+    @property
+    def is_gluon(self) -> bool:
+        return type(self.kernel).__name__.startswith("Gluon")
+
     def compile(self, card: Card) -> Any:
+        with _hash_lock:
+            hash_callees_first(self.kernel)
         key = (self.kernel, card.arch, repr((self._signature, self.options)))
         with _locks[key]:
             if key not in _compiled:
-                source = (gluon_source_type() if self.kernel.is_gluon() else ASTSource)(self.kernel, *self._signature)
+                source = (gluon_source_type() if self.is_gluon else ASTSource)(self.kernel, *self._signature)
                 # With its scale fused into the subtraction, a large score differs from itself as the row's maximum,
                 # by enough to overflow. Kernels ask for a fused multiply-add where it is safe.
                 options = {"enable_fp_fusion": False, **self.options}
                 _compiled[key] = triton.compile(source, target=target_of(card), options=options)
         return _compiled[key]
+
+    def cubin(self, card: Card) -> Any:
+        """What NVIDIA's driver loads."""
+        compiled = self.compile(card)
+        with _locks[compiled.hash]:
+            return reassembled(compiled, card.played_by) if card.played_by else compiled.asm.get("cubin")
 
     def load(self, card: Card, device: torch.device) -> Launch:
         """The function that launches it on `device`'s current stream."""
@@ -106,15 +119,21 @@ class Program:
         with _locks[key := (compiled.hash, device)]:
             if key not in _functions:
                 launch.check_parameters(compiled, self.ordered)
-                image = compiled.asm["ptx"].encode() if card.is_stand_in else compiled.asm["cubin"]
-                budget = card.shared_memory + 1024 if card.is_stand_in else None  # the driver keeps 1 KiB a block
-                _functions[key] = cuda_driver.load_function(device.index, image, metadata.name, metadata.shared, budget)
+                _functions[key] = cuda_driver.load_function(
+                    device.index, self.cubin(card), metadata.name, metadata.shared
+                )
         return launch.through_driver(_functions[key], metadata, self.blocks, device.index, self.ordered)
 
     def _interpret(self, **given: Any) -> None:
         # The interpreter patches triton.language while it runs, and computes with NumPy.
         with _interpreter_lock, np.errstate(all="ignore"):
             self.kernel[(self.blocks,)](*launch.positional(self.ordered)(given))
+
+
+def compile_all(card: Card, *programs: Program | None) -> None:
+    if not card.is_interpreter:
+        with ThreadPoolExecutor(thread_name_prefix="aule-compile") as threads:
+            list(threads.map(lambda program: program and program.cubin(card), programs))
 
 
 def load_all(card: Card, device: torch.device, *programs: Program | None) -> list[Any]:

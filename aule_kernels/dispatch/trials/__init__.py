@@ -16,9 +16,9 @@ from aule_kernels.core.errors import UnsupportedError, is_out_of_memory, say_onc
 from aule_kernels.core.problem import Options, Problem, Tensors, describe
 from aule_kernels.core.scope import entered
 from aule_kernels.core.settings import Settings
-from aule_kernels.dispatch import routing
+from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.routing import HOST, Choice, Explanation
-from aule_kernels.dispatch.trials import cache, check, race
+from aule_kernels.dispatch.trials import check, compiling, race
 
 HostAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -50,7 +50,11 @@ def _placed(choices: list[Choice], entry: cache.Entry) -> list[Choice]:
     """The winner alone, with a reason for each back end that it passed."""
     for index, choice in enumerate(choices):
         if choice.label == entry.outcome:
-            passed = (each.backend for each in choices[:index] if each.backend != "torch" or choice.backend != HOST)
+            passed = dict.fromkeys(
+                each.backend
+                for each in choices[:index]
+                if each.backend != choice.backend and (each.backend != "torch" or choice.backend != HOST)
+            )
             reasons = (f"{name}: {choice.backend} was faster when timed ({entry.detail})" for name in passed)
             return [choice._replace(fallbacks=(*choice.fallbacks, *reasons))]
     return choices[:1]
@@ -68,8 +72,8 @@ def _contenders(
         others = [choice for choice in choices if choice is not stand_in]
         choices = [host, *others] if choices[0] is stand_in else [*choices, host]
     first = choices[0]
-    # A packed call cannot be sliced, and torch has no fused kernel for it. An approximation was asked for.
-    if problem.empty or problem.sequences or first.kernel.approximation(problem, settings).applied:
+    # A packed call cannot be sliced, and torch has no fused kernel for it. Sparse attention's gain needs no proof.
+    if problem.empty or problem.sequences or "sparse" in first.approximations:
         return [first]
     entry = cache.find(race.key_of(choices, problem, settings)) if len(choices) > 1 else None
     return _placed(choices, entry) if entry else choices
@@ -99,11 +103,25 @@ def _race(
                 return math.inf
             raise _Blame(choice, error) from None
 
+    exact_first = sorted(choices, key=lambda choice: bool(choice.approximations))  # so that exact attention wins a tie
     with entered(reports=()):
-        times = race.best_times({choice.label: functools.partial(seconds, choice) for choice in choices})
-    detail = ", ".join(f"{label.split('/')[0]} {took * 1e3:.3g} ms" for label, took in times.items() if took < math.inf)
+        times = race.best_times({choice.label: functools.partial(seconds, choice) for choice in exact_first})
+    backends = [choice.backend for choice in choices]
+    names = {each.label: each.backend if backends.count(each.backend) == 1 else each.label for each in choices}
+    detail = ", ".join(f"{names[label]} {took * 1e3:.3g} ms" for label, took in times.items() if took < math.inf)
     entry = cache.keep(cache.Entry(race.key_of(choices, problem, settings), race.winner(times), detail))
     return _placed(choices, entry)[0]
+
+
+def _stopgap(choices: list[Choice], problem: Problem, settings: Settings) -> Choice | None:
+    """Waits for the contenders to compile. If that takes too long, returns one that needs no compiling."""
+    ours = [choice for choice in choices if choice.backend not in (HOST, "torch")]
+    ready = next((choice for name in (HOST, "torch") for choice in choices if choice.backend == name), None)
+    if problem.empty or compiling.is_done(ours, problem, settings, must_wait=ready is None):
+        return None
+    assert ready is not None
+    reason = f"{ours[0].backend}: its kernels were still compiling, which happens once"
+    return ready._replace(fallbacks=(*ready.fallbacks, reason), provisional=True)
 
 
 def decide(
@@ -113,6 +131,8 @@ def decide(
     with _deciding:
         while True:
             choices = _contenders(problem, settings, replaced)[: None if may_time else 1]
+            if stopgap := _stopgap(choices, problem, settings):
+                return stopgap
             try:
                 for choice in choices:
                     if not problem.empty and choice.backend != HOST:

@@ -13,8 +13,7 @@ from aule_kernels.core.problem import Problem, Tensors, describe
 from aule_kernels.core.reference import plain_attention
 from aule_kernels.core.scope import check_cancel
 from aule_kernels.core.settings import Settings
-from aule_kernels.dispatch import routing
-from aule_kernels.dispatch.trials import cache
+from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.trials.probe import Probe
 from aule_kernels.platform import child, system
 
@@ -107,7 +106,14 @@ def _subject(backend: str, kernel: Kernel, problem: Problem, settings: Settings)
         return None
     probe = Probe.of(problem, lengths, kernel.approximation(problem, settings).applied)
     where = system.describe(problem.device, routing.BACKENDS[backend].identity(settings))
-    return probe, cache.Key("check", where, f"{backend}/{kernel.name}: {probe}")
+    variant = f" ({kernel.detail})" * bool(kernel.detail)
+    return probe, cache.Key("check", where, f"{backend}/{kernel.name}{variant}: {probe}")
+
+
+def pending(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> cache.Key | None:
+    """Its check's key, if that is still to come."""
+    subject = _subject(backend, kernel, problem, settings)
+    return subject[1] if subject and cache.find(subject[1]) is None else None
 
 
 def outcome(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> str | None:
@@ -122,7 +128,7 @@ def require(backend: str, kernel: Kernel, problem: Problem, settings: Settings) 
     """Raises unless the variant is right.
 
     A wrong result, a crash and a hang are remembered. An exception is not: it is quick to meet again, and its
-    cause, such as a missing C compiler or a full GPU, may have gone by then.
+    cause, such as a broken install or a full GPU, may have gone by then.
     """
     if (subject := _subject(backend, kernel, problem, settings)) is None:
         return

@@ -11,9 +11,8 @@ from aule_kernels.backends.base import Kernel, Upstream
 from aule_kernels.core.problem import Problem, Tensors, dtype_name
 from aule_kernels.core.scope import check_cancel
 from aule_kernels.core.settings import Settings
-from aule_kernels.dispatch import routing
+from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.routing import Choice
-from aule_kernels.dispatch.trials import cache
 from aule_kernels.platform import system
 
 Runner = Callable[[], Tensor]

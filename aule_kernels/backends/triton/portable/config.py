@@ -14,11 +14,20 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # a cap, so that one more thread block fits
+    query_in_registers: bool = False
+
+    def __str__(self) -> str:
+        extras = [f"{self.registers} registers"] * bool(self.registers) + ["queries held"] * self.query_in_registers
+        return ", ".join([f"{self.rows} x {self.keys}", f"{self.warps} warps", f"{self.stages} stages", *extras])
 
     @property
     def options(self) -> dict[str, int]:
         cap = {"maxnreg": self.registers} if self.registers else {}
         return {"num_warps": self.warps, "num_stages": self.stages, **cap}
+
+
+# ptxas otherwise guesses at a lower limit, and spills.
+ALL_REGISTERS = 255
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +58,14 @@ class Config:
     # The softmax's gradient subtracts delta = out . out_grad, which must cancel exactly where one key fills a row.
     # It does not under dropout, which rounds that row's output.
     refine_delta: bool
+    query_in_registers: bool
     thirds: bool  # fp32 goes through the matrix units, as three bf16 parts
     # The interpreter cannot multiply bfloat16, or round to it.
     emulate_bfloat16: bool
+    # For the forward kernel alone: the columns of a second part, or 0.
+    depth_tail: int = 0
+    width_tail: int = 0
+    chunks_in_a_loop: bool = False  # unrolled, a wide head's chunks are all loaded ahead, and on AMD they spill
 
 
 class Layouts(NamedTuple):
@@ -87,19 +101,27 @@ class Rule(NamedTuple):
     slope_head_stride: int | None
 
 
-# For 16-bit inputs, by padded head_dim. ROOMY is for Hopper. TIGHT is for cards with less shared memory,
-# which were not timed: the largest tiles that fit and compile without heavy spills.
+# For 16-bit inputs, by padded head_dim. ROOMY is for Hopper, and TIGHT for cards with less shared memory.
+# Of TIGHT, the forward tiles up to 128 were timed on a stand-in, and the rest are the largest that spill little.
 _FORWARD_ROOMY = {
     64: Tile(64, 64, 4, 3),
     128: Tile(64, 64, 4, 3),
     256: Tile(128, 64, 8, 2),
     512: Tile(64, 32, 4, 2),
 }
-_FORWARD_TIGHT = {64: Tile(128, 64, 4, 2), 128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2), 512: Tile(64, 32, 4, 1)}
+_FORWARD_TIGHT = {
+    64: Tile(128, 64, 4, 3, ALL_REGISTERS),
+    128: Tile(128, 32, 4, 3, ALL_REGISTERS),
+    256: Tile(64, 32, 4, 2),
+    512: Tile(64, 32, 4, 1),
+}
 _QUERY_GRAD_ROOMY = {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 2)}
 _QUERY_GRAD_TIGHT = {64: Tile(64, 64, 4, 2), 128: Tile(64, 32, 4, 2), 256: Tile(32, 16, 4, 1)}
 _KEY_GRAD_ROOMY = {64: Tile(64, 64, 4, 3), 128: Tile(32, 64, 4, 4), 256: Tile(32, 64, 8, 2)}
 _KEY_GRAD_TIGHT = {64: Tile(32, 64, 4, 2), 128: Tile(32, 64, 4, 2), 256: Tile(16, 32, 4, 1)}
+# The largest that keep scratch memory out of the loops, with masks too. RDNA3 holds each operand twice over.
+_FORWARD_RDNA3 = {64: Tile(128, 32, 8, 1), 128: Tile(128, 16, 8, 1), 256: Tile(64, 16, 8, 1), 512: Tile(64, 16, 8, 1)}
+_FORWARD_AMD = {64: Tile(128, 64, 8, 1), 128: Tile(128, 32, 8, 1), 256: Tile(64, 16, 8, 1), 512: Tile(64, 16, 8, 1)}
 _TABLES = {
     "forward": (_FORWARD_ROOMY, _FORWARD_TIGHT),
     "query_grad": (_QUERY_GRAD_ROOMY, _QUERY_GRAD_TIGHT),
@@ -139,6 +161,9 @@ def first_tile(kernel: str, card: Card, padded_dim: int, itemsize: int, keys: in
         return Tile(128, 64, 4, 1)
     if itemsize == 4 and not card.splits_fp32:
         return Tile(32, 32, 4, 1) if size <= 128 else SMALLEST
+    if kernel == "forward" and card.is_amd:
+        tile = (_FORWARD_RDNA3 if card.arch.startswith("gfx11") else _FORWARD_AMD)[size]
+        return tile._replace(keys=min(tile.keys, 32)) if mask_rows or keys <= FEW_KEYS else tile
     if itemsize == 4:
         tile = _THIRDS_TABLES[kernel][0 if card.is_hopper else 1].get(size, SMALLEST)
     elif kernel == "forward" and keys <= FEW_KEYS and size <= 256:

@@ -6,7 +6,17 @@ import triton
 import triton.language as tl
 
 from aule_kernels.backends.triton import mode
-from aule_kernels.backends.triton.portable.products import narrow, product, row_products
+from aule_kernels.backends.triton.portable.parts import (
+    in_registers,
+    load_parts,
+    row_magnitudes,
+    scale_parts,
+    score_parts,
+    select_parts,
+    store_parts,
+    zero_parts,
+)
+from aule_kernels.backends.triton.portable.products import lane_sums, narrow, product, row_products
 from aule_kernels.backends.triton.portable.scores import (
     LN_2,
     LOG2_E,
@@ -27,7 +37,6 @@ from aule_kernels.backends.triton.portable.tiles import (
     per_key,
     per_query,
     split_tiles,
-    store_tile,
 )
 
 KEY_BLOCK = tl.constexpr(mode.KEY_BLOCK)
@@ -41,7 +50,7 @@ LARGEST_FIXED_MAX = tl.constexpr(2.0**12)
 class Softmax(NamedTuple):
     """The tiles so far: each row's weighted values and its sum of weights, both relative to `row_max`."""
 
-    out: Any
+    out: Any  # in parts
     row_sum: Any
     row_max: Any
 
@@ -49,7 +58,7 @@ class Softmax(NamedTuple):
 class Block(NamedTuple):
     """A thread block's queries, and what they attend to."""
 
-    query: Any  # the tile that stays in registers
+    query: Any  # the tile that stays in registers, in parts
     first_row: Any
     first_column: Any  # of the values
     query_rows: Matrix
@@ -60,15 +69,52 @@ class Block(NamedTuple):
 
 
 @triton.jit
+def load_query(matrix, first_row, C: tl.constexpr):
+    return load_parts(matrix, first_row, 0, C.rows, C.depth, C.depth_tail, C.head_dim, True, C)
+
+
+@triton.jit
+def load_keys(matrix, first_key, EDGE: tl.constexpr, C: tl.constexpr):
+    return load_parts(matrix, first_key, 0, C.keys, C.depth, C.depth_tail, C.head_dim, EDGE, C)
+
+
+@triton.jit
+def load_values(matrix, first_key, first_column, EDGE: tl.constexpr, C: tl.constexpr):
+    return load_parts(matrix, first_key, first_column, C.keys, C.width, C.width_tail, C.value_dim, EDGE, C)
+
+
+@triton.jit
+def empty_softmax(C: tl.constexpr):
+    zeros = tl.zeros([C.rows], tl.float32)
+    return Softmax(zero_parts(C.rows, C.width, C.width_tail, tl.float32), zeros, zeros + NEG_INF)
+
+
+@triton.jit
+def kept_if(safe, softmax):
+    """The softmax, or an empty one."""
+    row_sum, row_max = tl.where(safe, softmax.row_sum, 0.0), tl.where(safe, softmax.row_max, NEG_INF)
+    return Softmax(select_parts(safe, softmax.out), row_sum, row_max)
+
+
+@triton.jit
+def _add_chunk(products, block, first_key, chunk, EDGE: tl.constexpr, C: tl.constexpr):
+    key = load_tile(block.key_rows, first_key, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
+    query = load_tile(block.query_rows, block.first_row, chunk, C.rows, C.depth, C.head_dim, True, C)
+    return row_products(query, key, products, C)
+
+
+@triton.jit
 def _products(block, first_key, EDGE: tl.constexpr, C: tl.constexpr):
     """A tile of products, and the scale that makes them scores."""
-    key = load_tile(block.key_rows, first_key, 0, C.keys, C.depth, C.head_dim, EDGE, C)
-    products = row_products(block.query, key, None, C)
+    key = load_keys(block.key_rows, first_key, EDGE, C)
+    products = score_parts(block.query, key, None, C)
     # A head too wide for registers keeps one chunk of its queries there, and rereads the rest from the cache.
-    for chunk in tl.static_range(C.depth, C.head_dim, C.depth):
-        key = load_tile(block.key_rows, first_key, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
-        query = load_tile(block.query_rows, block.first_row, chunk, C.rows, C.depth, C.head_dim, True, C)
-        products = row_products(query, key, products, C)
+    if C.chunks_in_a_loop:
+        for chunk in tl.range(C.depth, C.head_dim, C.depth, num_stages=1):
+            products = _add_chunk(products, block, first_key, chunk, EDGE, C)
+    else:
+        for chunk in tl.static_range(C.depth + C.depth_tail, C.head_dim, C.depth):
+            products = _add_chunk(products, block, first_key, chunk, EDGE, C)
 
     scale = block.scale
     if C.int8:
@@ -87,11 +133,13 @@ def _online_step(softmax, block, first_key, scoring, rule, MASKED: tl.constexpr,
     row_sum = softmax.row_sum * rescale + tl.sum(weights, 1)
     if C.dropout:
         weights *= keep_factors(rows, keys, scoring, rule)
-    value = load_tile(block.value_rows, first_key, block.first_column, C.keys, C.width, C.value_dim, EDGE, C)
-    if value.dtype == tl.float32:  # the rounding of one long sum would show, so each tile is summed alone
-        out = tl.fma(softmax.out, rescale[:, None], product(weights, value, None, C))
-    else:
-        out = product(narrow(weights, value.dtype, C), value, softmax.out * rescale[:, None], C)
+    value, out = load_values(block.value_rows, first_key, block.first_column, EDGE, C), ()
+    weights = narrow(weights, value[0].dtype, C)
+    for i in tl.static_range(len(value)):
+        if weights.dtype == tl.float32:  # the rounding of one long sum would show, so each tile is summed alone
+            out = out + (tl.fma(softmax.out[i], rescale[:, None], product(weights, value[i], None, C)),)
+        else:
+            out = out + (product(weights, value[i], softmax.out[i] * rescale[:, None], C),)
     return Softmax(out, row_sum, row_max)
 
 
@@ -101,33 +149,45 @@ def _try_fixed_max(empty, block, start, stop, C: tl.constexpr):
 
     Returns the softmax and the first tile still to do: all of them again, if any row has left the safe range.
     """
-    out, row_sum = empty.out, empty.row_sum
+    out, row_sums = empty.out, tl.zeros([C.rows, 8], tl.float32)
     products, scale = _products(block, start * C.keys, False, C)
     row_max = tl.max(products * (scale * LOG2_E), 1)
     for tile in range(start, stop):
         products, scale = _products(block, tile * C.keys, False, C)
         weights = tl.exp2(tl.fma(products, scale * LOG2_E, -row_max[:, None]))
-        row_sum += tl.sum(weights, 1)
-        value = load_tile(block.value_rows, tile * C.keys, block.first_column, C.keys, C.width, C.value_dim, False, C)
-        out = product(narrow(weights, value.dtype, C), value, out, C)
+        row_sums += lane_sums(weights)
+        value, sums = load_values(block.value_rows, tile * C.keys, block.first_column, False, C), ()
+        for i in tl.static_range(len(value)):
+            sums = sums + (product(narrow(weights, value[i].dtype, C), value[i], out[i], C),)
+        out = sums
+    row_sum = tl.sum(row_sums, 1)
     in_range = (row_sum < LARGEST_FIXED_SUM) & (tl.abs(row_max) < LARGEST_FIXED_MAX)
-    safe = tl.min((in_range & (tl.sum(tl.abs(out), 1) < -NEG_INF)).to(tl.int32)) == 1
-    softmax = Softmax(tl.where(safe, out, 0.0), tl.where(safe, row_sum, 0.0), tl.where(safe, row_max, NEG_INF))
-    return softmax, tl.where(safe, stop, start)
+    safe = tl.min((in_range & (row_magnitudes(out) < -NEG_INF)).to(tl.int32)) == 1
+    return kept_if(safe, Softmax(out, row_sum, row_max)), tl.where(safe, stop, start)
+
+
+@triton.jit
+def find_tiles(block, scoring, rule, C: tl.constexpr):
+    position = block.first_row + scoring.shift
+    return split_tiles(position, C.rows, scoring.keys, rule.left, rule.right, C.has_left, C.has_right, C.keys)
+
+
+@triton.jit
+def attend_to_edges(softmax, block, tiles, scoring, rule, C: tl.constexpr):
+    for edge in tl.range(edge_count(tiles), num_stages=1):
+        softmax = _online_step(softmax, block, edge_tile(tiles, edge) * C.keys, scoring, rule, C.masked, True, C)
+    return softmax
 
 
 @triton.jit
 def _attend_to_band(softmax, block, scoring, rule, C: tl.constexpr):
-    position = block.first_row + scoring.shift
-    tiles = split_tiles(position, C.rows, scoring.keys, rule.left, rule.right, C.has_left, C.has_right, C.keys)
+    tiles = find_tiles(block, scoring, rule, C)
     start = tiles.inner_start
     if C.fixed_max and start < tiles.inner_stop:
         softmax, start = _try_fixed_max(softmax, block, start, tiles.inner_stop, C)
     for tile in range(start, tiles.inner_stop):
         softmax = _online_step(softmax, block, tile * C.keys, scoring, rule, C.masked, False, C)
-    for edge in tl.range(edge_count(tiles), num_stages=1):
-        softmax = _online_step(softmax, block, edge_tile(tiles, edge) * C.keys, scoring, rule, C.masked, True, C)
-    return softmax
+    return attend_to_edges(softmax, block, tiles, scoring, rule, C)
 
 
 @triton.jit
@@ -145,8 +205,44 @@ def _attend_to_list(softmax, block, List, listed, scoring, rule, C: tl.constexpr
 
 
 @triton.jit
+def load_block(
+    inputs,
+    layouts,
+    sequence,
+    head,
+    group,
+    first_row,
+    first_column,
+    scale,
+    key_scales,
+    HELD: tl.constexpr,
+    C: tl.constexpr,
+):
+    query_rows = per_query(inputs.query, layouts.query, sequence, head)
+    key_rows = per_key(inputs.key, layouts.key, sequence, head // group)
+    value_rows = per_key(inputs.value, layouts.value, sequence, head // group)
+    query = load_query(query_rows, first_row, C)
+    return Block(
+        in_registers(query, C) if HELD else query,
+        first_row,
+        first_column,
+        query_rows,
+        key_rows,
+        value_rows,
+        scale,
+        key_scales,
+    )
+
+
+@triton.jit
+def store_output(out_rows, softmax, block, C: tl.constexpr):
+    out = scale_parts(softmax.out, tl.where(softmax.row_sum == 0, 0.0, 1 / softmax.row_sum)[:, None])
+    store_parts(out_rows, out, block.first_row, block.first_column, C.value_dim, C)
+
+
+@triton.jit
 def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
-    SLICES: tl.constexpr = (C.value_dim + C.width - 1) // C.width
+    SLICES: tl.constexpr = 1 if C.width_tail else (C.value_dim + C.width - 1) // C.width
     entry, head, index = find_block(inputs.query_starts, shape.queries, shape.heads * SLICES, shape.sequences, C.rows)
     head, first_column = head // SLICES, head % SLICES * C.width
     sequence = find_sequence(inputs, entry, shape)
@@ -161,15 +257,12 @@ def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     if C.int8:
         scale *= tl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None]
         key_scales = aids.key_scales + flat_head // shape.group * tl.cdiv(shape.keys, KEY_BLOCK)
-    queries = per_query(inputs.query, layouts.query, sequence, head)
-    keys = per_key(inputs.key, layouts.key, sequence, head // shape.group)
-    values = per_key(inputs.value, layouts.value, sequence, head // shape.group)
     scoring = find_scoring(inputs, rule, sequence, entry, head, shape.heads, C)
-    query = load_tile(queries, first_row, 0, C.rows, C.depth, C.head_dim, True, C)
-    block = Block(query, first_row, first_column, queries, keys, values, scale, key_scales)
+    block = load_block(
+        inputs, layouts, sequence, head, shape.group, first_row, first_column, scale, key_scales, True, C
+    )
 
-    zeros = tl.zeros([C.rows], tl.float32)
-    softmax = Softmax(tl.zeros([C.rows, C.width], tl.float32), zeros, zeros + NEG_INF)
+    softmax = empty_softmax(C)
     if aids.lists is not None:
         own_list = flat_head * tl.cdiv(shape.queries, QUERY_BLOCK) + first_row // QUERY_BLOCK
         List = aids.lists + own_list * (shape.listed + 2)
@@ -177,8 +270,7 @@ def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     else:
         softmax = _attend_to_band(softmax, block, scoring, rule, C)
 
-    out = softmax.out * tl.where(softmax.row_sum == 0, 0.0, 1 / softmax.row_sum)[:, None]
-    store_tile(per_query(Out, layouts.out, sequence, head), out, first_row, first_column, C.value_dim, C)
+    store_output(per_query(Out, layouts.out, sequence, head), softmax, block, C)
     if Lse is not None:
         lse = (softmax.row_max if C.natural_units else softmax.row_max * LN_2) + tl.log(softmax.row_sum)
         tl.store(Lse + flat_head * shape.queries + sequence.first_query + rows, lse, rows < sequence.queries)

@@ -1,5 +1,6 @@
 """Programs and launches for the portable kernels."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from aule_kernels.backends.base import Backward, Gradients, Result, Upstream
-from aule_kernels.backends.triton.arguments import FLOATS, Constant, Pointer, layout
+from aule_kernels.backends.triton.arguments import FLOATS, Constant, Pointer, is_small, layout
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream, upstream_argument
 from aule_kernels.backends.triton.launch import Launch
@@ -37,6 +38,7 @@ from aule_kernels.core.problem import UNBOUNDED, Problem, Strides, Tensors
 
 MAX_RESIDENT_DEPTH = 256
 CHUNK_DEPTH = 128
+AMD_CHUNK_DEPTH = 64
 MAX_WIDTH = 256
 MAX_TILE_SIDE = 256
 
@@ -45,11 +47,22 @@ def _padded(dim: int) -> int:
     return max(int(triton.next_power_of_2(dim)), 16)
 
 
+def _in_parts(dim: int, smallest: int, rows: int) -> tuple[int, int]:
+    """Two powers of two that hold `dim` columns with less padding than one does, or that one and 0.
+
+    A tile twice as wide as it is tall comes in halves too. Triton would share out its columns among the warps, and a
+    softmax wants each warp to have whole rows.
+    """
+    whole = max(_padded(dim), smallest)
+    tail = max(_padded(dim - whole // 2), smallest)
+    return (whole // 2, tail) if tail < whole // 2 or whole == 2 * rows == 128 else (whole, 0)
+
+
 def _mask_rows(problem: Problem, mode: Mode) -> bool:
     return not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
 
 
-def _suits_fixed_max(problem: Problem) -> bool:
+def suits_fixed_max(problem: Problem) -> bool:
     """Only bf16 has the range. A mask or a bias can put the first tile far below the rest, and wider heads spill."""
     if problem.mask or problem.softcap or problem.slope_strides or problem.dropout_p or problem.needs_grad:
         return False
@@ -80,13 +93,20 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, all_strides: I
         additive=additive,
         int8=mode.int8,
         natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
-        fixed_max=_suits_fixed_max(problem),
+        fixed_max=suits_fixed_max(problem),
         renormalise=problem.needs_grad and additive,
         wide_offsets=any(row * MAX_TILE_SIDE + column * widest >= 2**31 for *_, row, column in all_strides),
         refine_delta=problem.needs_grad and problem.dropout_p > 0,
+        query_in_registers=tile.query_in_registers,
         thirds=problem.dtype == torch.float32 and card.splits_fp32,
         emulate_bfloat16=card.is_interpreter,
     )
+
+
+def with_parts(config: Config, int8_scores: bool) -> Config:
+    depth, depth_tail = _in_parts(config.head_dim, 32 if int8_scores else 16, config.rows)
+    width, width_tail = _in_parts(config.value_dim, 16, config.rows)
+    return dataclasses.replace(config, depth=depth, depth_tail=depth_tail, width=width, width_tail=width_tail)
 
 
 def _rule(problem: Problem, mode: Mode) -> Rule:
@@ -111,9 +131,16 @@ def common_arguments(
     """Those that every portable kernel takes."""
     dtypes = dict.fromkeys(Layouts._fields, problem.dtype) | dict.fromkeys(("query", "key") * mode.int8, torch.int8)
     strides = {"query": problem.query_strides, "key": problem.key_strides, "value": problem.value_strides}
+    longest = (
+        problem.batch,
+        problem.heads,
+        max(problem.queries, problem.keys),
+        max(problem.head_dim, problem.value_dim),
+    )
+    small = card.is_amd and all(is_small(longest, each, problem.dtype) for each in strides.values())
     loose_integers = Pointer(torch.int32, aligned=False)
     pointers: dict[str, Any] = {
-        **{name: Pointer(dtypes[name], problem.aligned) for name in strides},
+        **{name: Pointer(dtypes[name], problem.aligned, small) for name in strides},
         "mask": problem.mask and Pointer(problem.mask.dtype, problem.mask.aligned),
         "slopes": problem.slope_strides and Pointer(torch.float32, aligned=False),
         **dict.fromkeys(("query_starts", "key_starts"), None if problem.sequences is None else loose_integers),
@@ -137,6 +164,15 @@ def _blocks(problem: Problem, length: int, size: int) -> int:
     return length // size + problem.sequences
 
 
+def _forward_config(config: Config, card: Card) -> Config:
+    if card.is_amd and config.head_dim > (128 if config.masked else MAX_RESIDENT_DEPTH):
+        return dataclasses.replace(config, depth=AMD_CHUNK_DEPTH, chunks_in_a_loop=True)
+    # On Hopper, parts would differ in their swizzles: see WITHOUT_WGMMA.
+    if card.is_hopper or max(config.head_dim, config.value_dim) > MAX_WIDTH:
+        return config
+    return with_parts(config, config.int8)
+
+
 def forward_program(problem: Problem, card: Card, tile: Tile, mode: Mode = EXACT) -> Program:
     blocks = _blocks(problem, problem.queries, tile.rows) * problem.heads * triton.cdiv(problem.value_dim, MAX_WIDTH)
     arguments = {
@@ -145,6 +181,7 @@ def forward_program(problem: Problem, card: Card, tile: Tile, mode: Mode = EXACT
         "Lse": FLOATS if problem.needs_lse or problem.needs_grad else None,
         **common_arguments(problem, card, tile, mode),
     }
+    arguments["C"] = Constant(_forward_config(arguments["C"].value, card))
     return Program(forward.attention, blocks, arguments, tile.options)
 
 
@@ -191,7 +228,7 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
     padded_dim = _padded(max(problem.head_dim, problem.value_dim))
     tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
     if card.is_hopper and padded_dim == 128 and not (problem.mask or problem.banded):
-        tile = HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if _suits_fixed_max(problem) else tile
+        tile = HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if suits_fixed_max(problem) else tile
     if card.is_hopper and _swizzles_differ(problem, mode):
         tile = SMALLEST if problem.dtype == torch.float32 else WITHOUT_WGMMA
     if mode.listed:  # 64 divides a block of queries
@@ -199,12 +236,12 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
     return tile if mode == EXACT else tile._replace(keys=min(tile.keys, KEY_BLOCK))
 
 
-def _load(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -> Launch:
+def _load(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None = None) -> Launch:
     build = functools.partial(forward_program, mode=mode) if kernel == "forward" else PROGRAMS[kernel]
-    *larger, smallest = shrinking(choose_tile(kernel, problem, card, mode))
-    for tile in larger:
+    *larger, smallest = shrinking(tile or choose_tile(kernel, problem, card, mode))
+    for each in larger:
         try:
-            return build(problem, card, tile).load(card, problem.device)
+            return build(problem, card, each).load(card, problem.device)
         except OutOfResources:
             continue
     return build(problem, card, smallest).load(card, problem.device)
@@ -216,8 +253,8 @@ def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Al
     return empty if problem.sequences is None else lambda: empty().zero_()
 
 
-def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
-    launch = _load("forward", problem, card, mode)
+def prepare(problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None = None) -> Dense:
+    launch = _load("forward", problem, card, mode, tile)
     new_output, new_lse = _allocator(problem, problem.out_shape, problem.out_strides), lse_allocator(problem)
     wants_lse = problem.needs_lse or problem.needs_grad
 

@@ -61,3 +61,15 @@ def row_products(left, right, total, C: tl.constexpr):
         return _product_of_thirds(_thirds(left, C), (high.T, middle.T, low.T), total, C)
     else:
         return _dot(left, right.T, total, C)
+
+
+@triton.jit
+def in_lanes(tile):
+    """A row of a product lies in four lanes, each with two of every eight columns. Axis 1 then stays in a lane."""
+    return tile.reshape(tile.shape[0], tile.shape[1] // 8, 8)
+
+
+@triton.jit
+def lane_sums(tile):
+    """Eight sums for each row, which take no exchange between lanes."""
+    return tl.sum(in_lanes(tile), 1)

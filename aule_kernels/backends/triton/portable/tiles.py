@@ -111,7 +111,7 @@ def per_key(Base, layout, sequence, kv_head):
 def _pointers(matrix, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, C: tl.constexpr):
     INDEX: tl.constexpr = tl.int64 if C.wide_offsets else tl.int32
     down = tl.arange(0, ROWS).to(INDEX) * tl.cast(matrix.row_stride, INDEX)
-    across = (column + tl.arange(0, COLUMNS)).to(INDEX) * tl.cast(matrix.column_stride, INDEX)
+    across = (tl.arange(0, COLUMNS) + column).to(INDEX) * tl.cast(matrix.column_stride, INDEX)
     return matrix.base + tl.cast(row, tl.int64) * matrix.row_stride + (down[:, None] + across[None, :])
 
 
@@ -124,7 +124,7 @@ def load_tile(
     pointers = _pointers(matrix, row, column, ROWS, COLUMNS, C)
     rows_inside = (row + tl.arange(0, ROWS) < matrix.rows)[:, None]
     if DIM % COLUMNS != 0:
-        inside = (column + tl.arange(0, COLUMNS) < DIM)[None, :]
+        inside = (tl.arange(0, COLUMNS) + column < DIM)[None, :]
         if EDGE:
             inside = inside & rows_inside
         tile = tl.load(pointers, inside, other=0)
@@ -139,7 +139,7 @@ def load_tile(
 def store_tile(matrix, tile, row, column, DIM: tl.constexpr, C: tl.constexpr):
     ROWS: tl.constexpr = tile.shape[0]
     COLUMNS: tl.constexpr = tile.shape[1]
-    inside = (row + tl.arange(0, ROWS) < matrix.rows)[:, None] & (column + tl.arange(0, COLUMNS) < DIM)[None, :]
+    inside = (row + tl.arange(0, ROWS) < matrix.rows)[:, None] & (tl.arange(0, COLUMNS) + column < DIM)[None, :]
     tl.store(_pointers(matrix, row, column, ROWS, COLUMNS, C), narrow(tile, matrix.base.dtype.element_ty, C), inside)
 
 

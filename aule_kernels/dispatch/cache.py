@@ -107,6 +107,13 @@ def keep(entry: Entry) -> Entry:
     return _known.setdefault(entry.key, entry)
 
 
+def replace(entry: Entry) -> None:
+    _known.pop(entry.key, None)
+    with contextlib.suppress(OSError):  # `keep` says so
+        _path(entry.key).unlink(missing_ok=True)
+    keep(entry)
+
+
 def entries() -> list[Entry]:
     with contextlib.suppress(OSError):
         return sorted(entry for path in _files() if path.suffix == ".json" and (entry := _read(path)))
