@@ -214,11 +214,11 @@ def test_a_failure_is_remembered_until_the_cache_is_cleared(monkeypatch, caplog,
 
 def test_a_failed_compile_is_tried_again_at_the_next_start(monkeypatch, caplog):
     def no_compiler(*_):
-        raise RuntimeError("Failed to find C compiler")
+        raise RuntimeError("Cannot find ptxas")
 
     with monkeypatch.context() as patch:
         patch.setattr(triton.PortableKernel, "prepare", no_compiler)
-        assert_one_warning_and_the_right_answer(caplog, "triton", "Failed to find C compiler")
+        assert_one_warning_and_the_right_answer(caplog, "triton", "Cannot find ptxas")
     assert [entry for entry in cache.entries() if entry.key.kind == "check"] == []
 
 

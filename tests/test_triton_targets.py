@@ -18,13 +18,17 @@ ROOT = Path(__file__).parent.parent
 SHARED_KIB = {"sm80": 163, "sm86": 99, "sm89": 99, "sm90": 227, "sm120": 99, "gfx942": 64, "gfx1100": 64, "gfx1201": 64}
 
 
-def assert_compiles(arch, *flags, version=None):
+def compiled_by(script, *arguments, version=None):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / f".cache/triton-{version}")] * bool(version) + [str(ROOT)])
-    command = [sys.executable, ROOT / "tests/support/compile_for.py", arch, *flags]
+    command = [sys.executable, ROOT / "tests/support" / script, *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=850)
     assert done.returncode == 0, done.stderr[-3000:]
-    result = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def assert_compiles(arch, *flags, version=None):
+    result = compiled_by("compile_for.py", arch, *flags, version=version)
     assert result["triton"].startswith(version or "")
     assert result["programs"]
     assert [
@@ -43,10 +47,43 @@ def test_other_versions_of_triton(version, full):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("version", ["3.6", "3.9"])
-@pytest.mark.parametrize("arch", ["sm86", "gfx1100"])
+@pytest.mark.parametrize(
+    ("arch", "version"), [("sm86", "3.4"), ("sm86", "3.9"), ("gfx1100", "3.4"), ("gfx1100", "3.9")]
+)
 def test_other_versions_on_consumer_cards(arch, version):
     assert_compiles(arch, version=version)
+
+
+@pytest.mark.parametrize(
+    ("arch", "version"),
+    [
+        ("sm89", None),
+        ("sm120", None),
+        ("sm89", "3.4"),
+        *(pytest.param("sm86", each, marks=pytest.mark.full) for each in ("3.6", "3.9")),
+    ],
+)
+def test_geforce_kernels_fit_and_use_the_fast_instructions(arch, version, full):
+    """Ceilings are at an RTX 4090's rates, and Flux comes first. FlashAttention-2's is 165."""
+    kernels = compiled_by("inspect_loops.py", arch, *["--full"] * (full and arch == "sm120"), version=version)
+    assert [each for each in kernels if each["shared"] > SHARED_KIB[arch] * 1024] == []
+    best = {}
+    for each in kernels:
+        best.setdefault((each["name"], each["head_dim"]), max(each["ceilings"], default=0))
+    assert best["fp16_sums", 128] >= 300
+    assert best["fp16_sums+int8", 128] >= 440 if arch == "sm86" else best["8bit+int8", 128] >= 600
+    # A head of 40 pays for 48 columns, and not for 64.
+    assert (best["fp16_sums", 40], best["portable", 40]) == (round(220.2 * 40 / 48), round(165.2 * 40 / 48))
+
+
+@pytest.mark.parametrize(
+    ("arch", "version"),
+    [("gfx1100", None), ("gfx1151", "3.6"), ("gfx1201", None), pytest.param("gfx1201", "3.6", marks=pytest.mark.full)],
+)
+def test_radeon_loops_keep_off_scratch_memory(arch, version, full):
+    kernels = compiled_by("inspect_loops.py", arch, *["--full"] * (full and version is None), version=version)
+    assert {each["head_dim"] for each in kernels} >= {40, 64, 128, 512}
+    assert [each for each in kernels if each["scratch"] or not (each["buffer_loads"] and each["matrices"])] == []
 
 
 def test_the_portable_kernel_on_the_newest_triton():

@@ -25,7 +25,7 @@ from aule_kernels.backends.triton import cuda_driver, launch
 from aule_kernels.backends.triton.arguments import Path, Pointer, Wide, leaves, map_leaves, type_name, value_of
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.launch import Launch
-from aule_kernels.backends.triton.stand_in import reassembled
+from aule_kernels.backends.triton.reassembly import reassembled
 from aule_kernels.backends.triton.triton_private import gluon_source_type, hash_callees_first
 
 _compiled: dict[Hashable, Any] = {}

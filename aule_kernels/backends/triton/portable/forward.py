@@ -185,8 +185,8 @@ def _attend_to_band(softmax, block, scoring, rule, C: tl.constexpr):
     start = tiles.inner_start
     if C.fixed_max and start < tiles.inner_stop:
         softmax, start = _try_fixed_max(softmax, block, start, tiles.inner_stop, C)
-    for tile in range(start, tiles.inner_stop):
-        softmax = _online_step(softmax, block, tile * C.keys, scoring, rule, C.masked, False, C)
+    for step in range(tiles.inner_stop - start):  # from 0: before 3.6, a start that comes from an `if` crashes Triton
+        softmax = _online_step(softmax, block, (start + step) * C.keys, scoring, rule, C.masked, False, C)
     return attend_to_edges(softmax, block, tiles, scoring, rule, C)
 
 
