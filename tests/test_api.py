@@ -1,6 +1,7 @@
 """The public functions: their arguments, their errors, and torch.compile."""
 
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import aule_kernels as aule
 from aule_kernels.core.problem import Options
-from aule_kernels.dispatch import ops, plain_op
+from aule_kernels.dispatch import ops, plain_op, trials
 
 Q = torch.zeros(2, 4, 5, 8)
 
@@ -54,6 +55,33 @@ def test_sdpa_means_what_torchs_does(shapes, options):
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         torch.testing.assert_close(got, torch_sdpa(*tensors, **options))
     assert report.calls == {"cpu": 1}
+
+
+def test_shapes_with_zeros_and_ones_broadcast_as_torchs_do():
+    def attend(draw):
+        outer = [draw(one_of(0, 1, 2)) for _ in range(draw(between(0, 3)))]
+        queries, keys, width = draw(between(0, 2)), draw(between(0, 2)), draw(one_of(0, 3))
+        tensors = [
+            normal(*[draw(one_of(size, 1)) for size in outer][draw(between(0, len(outer))) :], *last)
+            for last in ((queries, 4), (keys, 4), (keys, width))
+        ]
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            want = torch_sdpa(*tensors)
+        with aule.configure(backend=draw(one_of("cpu", "torch"))):
+            torch.testing.assert_close(aule.scaled_dot_product_attention(*tensors), want)
+
+    for_examples(300, attend)
+
+
+def test_a_new_length_in_every_call_needs_few_decisions_and_report_lines(monkeypatch):
+    monkeypatch.setattr(trials, "decide", decide := mock.Mock(wraps=trials.decide))
+    query, keys = normal(1, 2, 1, 16), normal(1, 2, 512, 16)
+    with aule.record() as report:
+        for length in range(257, 512):
+            seen = keys[:, :, :length]
+            torch.testing.assert_close(aule.scaled_dot_product_attention(query, seen, seen), torch_sdpa(query, seen, seen))
+    assert (decide.call_count, len(report.shapes)) == (1, 255)
+    assert str(report).splitlines()[21].split() == ["235", "x", "in", "235", "rarer", "shapes"]
 
 
 def test_sdpa_follows_autocast_and_leaves_special_tensors_to_torch():

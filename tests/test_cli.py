@@ -1,5 +1,6 @@
 """The aule command, and the package as users install it."""
 
+import io
 import json
 import os
 import subprocess
@@ -126,6 +127,20 @@ def test_mistakes_get_one_sentence(arguments, message, tmp_path, monkeypatch, ca
     (line,) = [line for line in capfd.readouterr().err.splitlines() if line.startswith(("aule:", "Traceback"))]
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_output_that_its_code_page_cannot_hold(tmp_path, monkeypatch):
+    monkeypatch.setenv("AULE_CACHE_DIR", str(tmp_path / "模型"))
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["doctor"]) == 0
+    output.seek(0)
+    assert r"\u6a21\u578b" in output.read()
+
+
+@pytest.mark.parametrize("suite", [[], ["--auto"]])
+def test_a_shape_too_large_for_memory(suite, capfd):
+    assert main(["bench", *suite, "60000,60000,60000,60000,128,fp32", "--device=cpu"]) == 1
+    assert "allocate memory" in capfd.readouterr().out
 
 
 def test_a_failed_download_is_tried_again_and_its_cause_is_named(tmp_path, monkeypatch, capfd):

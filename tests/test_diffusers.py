@@ -1,6 +1,8 @@
 """AuleProcessor and enable, on every family of model and beside diffusers' own features."""
 
+import contextlib
 import copy
+import functools
 import io
 import logging
 import os
@@ -14,7 +16,9 @@ import pytest
 import torch
 from diffusers.hooks import LayerSkipConfig, apply_group_offloading, apply_layer_skip
 from diffusers.models import attention_dispatch
-from diffusers.models.attention_processor import AttnProcessor2_0, PAGIdentitySelfAttnProcessor2_0
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0, PAGIdentitySelfAttnProcessor2_0
+from diffusers.models.transformers import transformer_flux
+from diffusers.models.transformers.transformer_flux import FluxAttention
 from peft import LoraConfig
 from support.families import FAMILIES, flux_ip_state, run, unet_ip_state
 
@@ -315,6 +319,107 @@ def test_a_pipeline_counts_its_own_steps():
     with aule.record() as report:
         pipe(num_inference_steps=10)
     assert sum(report.fallbacks.values()) * 10 == report.calls["cpu"] * 4
+
+
+def schedulers():
+    """Every one that steps as a pipeline's loop expects."""
+    for name in dir(diffusers.schedulers):
+        if name.endswith("Scheduler") and not name.startswith("Flax"):
+            with contextlib.suppress(Exception):
+                scheduler, sample = getattr(diffusers, name)(), torch.zeros(1, 3, 8, 8)
+                scheduler.set_timesteps(10)
+                for timestep in scheduler.timesteps:
+                    scheduler.step(sample + 1, timestep, sample)
+                yield name
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", [lambda t: t, lambda t: t / 1000, lambda t: 1 - t / 1000], ids=["as is", "unit", "reversed"])
+def test_every_scheduler_places_its_steps(form):
+    names, misplaced = list(schedulers()), {}
+    assert len(names) > 25 and {"EDMEulerScheduler", "FlowMatchEulerDiscreteScheduler", "PNDMScheduler"} <= set(names)
+    model, sample = FAMILIES["unet2d"]()[0], torch.zeros(1, 3, 8, 8)
+    for name in names:
+        pipe = aule.enable(diffusers.DDPMPipeline(model, getattr(diffusers, name)()), precision="int8")
+        watcher = vars(model)["_aule_steps"]
+        if form(1000) == 0 and not hasattr(pipe.scheduler, "step_index"):
+            continue  # only flow models reverse their time, and their schedulers count steps
+        for _ in range(2):  # a second picture starts afresh
+            pipe.scheduler.set_timesteps(10)
+            timesteps, places = pipe.scheduler.timesteps, []
+            for timestep in timesteps:
+                places.append(round(watcher.progress(form(timestep)) * len(timesteps)))
+                pipe.scheduler.step(sample + 1, timestep, sample)
+            # With no count to ask, two calls at one timestep share the place of the first.
+            counted = getattr(pipe.scheduler, "step_index", None) is not None
+            want = [index if counted else timesteps.tolist().index(each) for index, each in enumerate(timesteps.tolist())]
+            if places != want:
+                misplaced[name] = places
+    assert misplaced == {}
+
+
+def test_a_compiled_model_keeps_to_the_range_under_configure():
+    model, inputs = FAMILIES["unet"]()
+    torch.compiler.reset()
+    compiled = torch.compile(aule.enable(model, backend="cpu"), backend="eager")
+    with torch.no_grad():
+        run(compiled, inputs)
+        for timestep in (990, 500):
+            with aule.configure(precision="int8"), aule.record() as report:
+                run(compiled, inputs | {"timestep": torch.tensor([timestep] * 2)})
+            assert ("int8" in str(report)) == (timestep == 500)
+
+
+def test_the_first_layer_that_a_process_gives_to_aule():
+    code = """
+import torch, aule_kernels as aule
+from diffusers.models.attention_processor import Attention
+layer, x = Attention(16, heads=2, dim_head=8), torch.randn(1, 6, 16)
+want = layer(x)
+layer.set_processor(aule.AuleProcessor())
+with aule.record() as report:
+    torch.testing.assert_close(layer(x), want)
+assert report.calls
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=TESTS.parent, check=True)
+
+
+@pytest.mark.parametrize("kind", [Attention, FluxAttention])
+def test_a_processor_given_to_a_layers_constructor(kind):
+    stock, layer = (kind(16, heads=2, dim_head=8, processor=each) for each in (None, aule.AuleProcessor()))
+    layer.load_state_dict(stock.state_dict())
+    with aule.record() as report:
+        torch.testing.assert_close(layer(x := torch.randn(1, 4, 16)), stock(x))
+    assert sum(report.calls.values()) == 1
+
+
+@both_ways
+@both_models
+def test_unfusing_does_not_bring_aule_back(switch, family):
+    model, inputs = FAMILIES[family]()
+    switch(model)
+    model.fuse_qkv_projections()
+    aule.disable(model).unfuse_qkv_projections()
+    with aule.record() as report:
+        profiled(model, inputs)
+    assert report.calls == {}
+
+
+@pytest.mark.parametrize("patched", ["a global", "the class"])
+def test_another_librarys_later_patch_takes_effect(patched, monkeypatch):
+    model, stock, inputs = pair("flux")
+    assert_same(aule.enable(model), stock, inputs)
+    if patched == "a global":
+        monkeypatch.setattr(transformer_flux, "apply_rotary_emb", lambda x, *args, **kwargs: x * 3)
+    else:
+        call = transformer_flux.FluxAttnProcessor.__call__
+
+        @functools.wraps(call)
+        def doubled(self, attn, hidden_states, *args, **kwargs):
+            return call(self, attn, hidden_states * 2, *args, **kwargs)
+
+        monkeypatch.setattr(transformer_flux.FluxAttnProcessor, "__call__", doubled)
+    assert_same(model, stock, inputs)
 
 
 def test_bad_arguments(caplog):

@@ -244,8 +244,21 @@ def test_a_driver_that_takes_its_process_down(code, seconds, words, monkeypatch,
     monkeypatch.setattr(vulkan.ScalarKernel, "prepare", lambda *_: pytest.fail("it reached this process"))
     assert "vulkan" not in assert_one_warning_and_the_right_answer(caplog, "vulkan", words).calls
     restart()
+    if "hung" in words:  # which counts only the second time
+        assert_one_warning_and_the_right_answer(caplog, "vulkan", words)
+        restart()
     monkeypatch.setattr(child, "run", lambda *_, **__: pytest.fail("it was not remembered"))
     assert_one_warning_and_the_right_answer(caplog, "vulkan", words)
+
+
+def test_one_time_out_is_not_final(monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(check, "CHILD_SECONDS", 0.1)
+        assert_one_warning_and_the_right_answer(caplog, "vulkan", "is tried once more at the next start")
+    restart()
+    with aule.configure(backend="vulkan", fallback=False), aule.record() as report:
+        aule.flash_attention(*PORTABLE.moved(inputs(torch.float32, 40, 40))[:3], False)
+    assert report.calls == {"vulkan": 1}
 
 
 def test_a_wrong_matrix_shader_gives_way_to_the_scalar_one(monkeypatch, caplog):

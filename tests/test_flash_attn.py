@@ -63,8 +63,8 @@ def test_causality_aligns_bottom_right_and_an_empty_row_has_an_infinite_lse():
         (STARTS.long(), "cu_seqlens_q must be int32"),
         (STARTS[None], r"must be a tensor of \(sequences \+ 1\)"),
         ([0, 12], "is a list"),
-        (STARTS.new_tensor([0, 9, 6, 12]), "must rise from 0 to the token count, 12"),
-        (STARTS.new_tensor([0, 6, 11]), "must rise from 0 to the token count, 12"),
+        (STARTS.new_tensor([0, 9, 6, 12]), "must rise from 0 to at most the token count, 12"),
+        (STARTS.new_tensor([0, 6, 13]), "must rise from 0 to at most the token count, 12"),
         (STARTS.new_tensor([1, 12]), "must rise from 0"),
     ],
 )

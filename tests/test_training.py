@@ -158,6 +158,18 @@ def test_packed_sequences_with_empty_ones(target, dtype):
     check_gradients(target, tensors, bottom_right=True, causal=True)
 
 
+def test_tokens_after_the_last_sequence_get_zeros(target, dtype):
+    tensors = packed(inputs(dtype, 150, 170, heads=2), [40, 0, 70], [90, 5, 30])
+    check_gradients(target, tensors, causal=True, bottom_right=True)
+    out = check(target, tensors, return_lse=True)
+    assert not out[:, :, 110:].any()
+
+
+def test_a_window_that_leaves_whole_blocks_of_queries_no_keys(target, dtype):
+    for bottom_right in (False, True):
+        check(target, inputs(dtype, 1024, 77, 16), window_left=8, window_right=8, bottom_right=bottom_right)
+
+
 def test_random_combinations(target, dtype, full):
     def train(draw):
         kv_heads, group, entries = draw(between(1, 2)), draw(between(1, 2)), draw(between(1, 3))

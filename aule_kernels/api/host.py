@@ -11,7 +11,8 @@ from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.report import Call
 from aule_kernels.core.scope import count, entered
 from aule_kernels.core.settings import NO_LAYER, Settings, make_layer
-from aule_kernels.dispatch.ops import attend, in_graph
+from aule_kernels.dispatch import gate
+from aule_kernels.dispatch.ops import attend, attend_past_gate, in_graph
 from aule_kernels.dispatch.routes import dispatch
 from aule_kernels.dispatch.trials import HostAttention, Replaced
 
@@ -61,8 +62,14 @@ class Host:
         tensors = Tensors(*autocast(query, key, value, mask))
         options = Options(scale=None if scale is None else float(scale))
         layer = NO_LAYER if may_quantise else _NO_INT8
-        if replaced is None or in_graph():
+        if replaced is None:
             return attend(tensors, options, layer)[0]
+        if reason := gate.objection(query, key, value, mask):
+            out = replaced(query, key, value, mask)
+            gate.count_passed_on("host", replaced_name, reason)
+            return out
+        if in_graph():
+            return attend_past_gate(tensors, options, layer)[0]
         try:
             return dispatch(tensors, options, layer, Replaced(replaced_name, replaced))[0]
         except InputError as error:

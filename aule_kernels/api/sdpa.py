@@ -9,22 +9,13 @@ from aule_kernels.api.arguments import number
 from aule_kernels.core import dropout
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.problem import Options, Tensors
-from aule_kernels.core.report import Call
-from aule_kernels.core.scope import count
 from aule_kernels.core.settings import Layer
-from aule_kernels.dispatch.ops import attend
+from aule_kernels.dispatch import gate
+from aule_kernels.dispatch.ops import attend_past_gate
 from aule_kernels.platform import torch_private
 from aule_kernels.platform.torch_private import stock_sdpa
 
 _PLAIN = Options()
-_OPAQUE = Call("torch", "sdpa", "a special tensor", ("nested, sharded, meta and vmapped tensors go to torch",))
-
-
-def _opaque(tensor: Tensor) -> bool:
-    """True if a kernel cannot read it through a pointer and strides."""
-    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
-        return True
-    return tensor.is_nested or tensor.is_meta or torch_private.is_transformed(tensor)
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
@@ -49,6 +40,8 @@ def _broadcast(tensors: Tensors, options: Options, layer: Layer, grouped: bool) 
     for name, tensor in zip(("query", "key", "value"), (query, key, value), strict=True):
         if tensor.ndim < 2:
             raise InputError(f"{name} must be (..., length, head_dim), but has shape {tuple(tensor.shape)}.")
+    if 0 in (query.numel(), key.numel(), value.numel()):  # no work, and torch has its own rules for the shape
+        return stock_sdpa(query, key, value, mask, 0.0, options.causal, scale=options.scale, enable_gqa=grouped)
     rank = max(query.ndim, key.ndim, value.ndim)
     query, key, value = (tensor[(None,) * (max(rank, 4) - tensor.ndim)] for tensor in (query, key, value))
     heads = max(query.shape[-3], 1 if grouped else max(key.shape[-3], value.shape[-3]))
@@ -71,7 +64,7 @@ def _broadcast(tensors: Tensors, options: Options, layer: Layer, grouped: bool) 
     except RuntimeError:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors[:4] if tensor is not None)
         raise InputError(f"The leading dimensions of query, key, value and mask must broadcast: {shapes}.") from None
-    out = attend(folded, options, layer)[0]
+    out = attend_past_gate(folded, options, layer)[0]
     return out.reshape((*outer, *out.shape[1:])[-rank:])
 
 
@@ -86,11 +79,9 @@ def sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if not torch.compiler.is_compiling() and (
-        _opaque(query) or _opaque(key) or _opaque(value) or (attn_mask is not None and _opaque(attn_mask))
-    ):
+    if reason := gate.objection(query, key, value, attn_mask):
         out = stock_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        count(_OPAQUE)
+        gate.count_passed_on("torch", "sdpa", reason)
         return out
     if torch_private.may_autocast() or query.is_mps:
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
@@ -107,5 +98,5 @@ def sdpa(
         and k_shape[1] == v_shape[1]
         and (enable_gqa or q_shape[1] == k_shape[1])
     ):
-        return attend(tensors, options, layer)[0]
+        return attend_past_gate(tensors, options, layer)[0]
     return _broadcast(tensors, options, layer, enable_gqa)

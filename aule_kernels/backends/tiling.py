@@ -44,9 +44,9 @@ class Segment:
 
 def spans(name: str, starts: Tensor, total: int) -> list[range]:
     bounds = starts.tolist()
-    if bounds[0] != 0 or bounds[-1] != total or bounds != sorted(bounds):
+    if bounds[0] != 0 or bounds[-1] > total or bounds != sorted(bounds):
         shown = bounds if len(bounds) <= 12 else [*bounds[:6], "...", *bounds[-6:]]
-        raise InputError(f"{name} must rise from 0 to the token count, {total}, but is {shown}.")
+        raise InputError(f"{name} must rise from 0 to at most the token count, {total}, but is {shown}.")
     return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
 

@@ -18,7 +18,7 @@ from rich.table import Table
 import aule_kernels as aule
 from aule_kernels.bench import calls, choice, models, quality, resident, training, variants, workloads
 from aule_kernels.cli.devices import describe_device, pick_device
-from aule_kernels.core.errors import InputError, UnsupportedError
+from aule_kernels.core.errors import InputError, UnsupportedError, is_out_of_memory
 from aule_kernels.dispatch.trials import compiling
 
 Jobs = dict[str, Callable[[], Any]]
@@ -123,7 +123,9 @@ def _run_jobs(jobs: Jobs) -> tuple[list[Any], dict[str, str]]:
             try:
                 result = job()
                 rows += result if isinstance(result, list) else [result]
-            except (UnsupportedError, torch.cuda.OutOfMemoryError) as error:
+            except Exception as error:
+                if not (isinstance(error, UnsupportedError) or is_out_of_memory(error)):
+                    raise
                 failures[name] = " ".join(str(error).split())
     return rows, failures
 

@@ -30,9 +30,10 @@ def _clear() -> int:
 
 def _print_cache(entries: list[cache.Entry], everything: bool) -> None:
     checks = [entry for entry in entries if entry.key.kind == "check"]
+    timings = [entry for entry in entries if entry.key.kind in ("race", "tune")]
     failed = [entry for entry in checks if entry.outcome == FAILED]
     print(f"\nCache: {cache.folder()}")
-    print(f"Checks: {len(checks) - len(failed)} passed, {len(failed)} failed. Timings: {len(entries) - len(checks)}.")
+    print(f"Checks: {len(checks) - len(failed)} passed, {len(failed)} failed. Timings: {len(timings)}.")
     shown = sorted(entries if everything else failed, key=lambda entry: entry.key.system)
     for where, own in itertools.groupby(shown, lambda entry: entry.key.system):
         print(f"\n{where}")

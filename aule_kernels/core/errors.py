@@ -1,14 +1,15 @@
 """The errors that Aule raises, and its log."""
 
 import logging
-import threading
 
 import torch
+
+from aule_kernels.platform import forks
 
 log = logging.getLogger("aule_kernels")
 
 _said: set[str] = set()
-_said_lock = threading.Lock()
+_said_lock = forks.lock()
 
 
 class AuleError(Exception):

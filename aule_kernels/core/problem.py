@@ -97,7 +97,7 @@ class Problem:
     @property
     def group(self) -> int:
         """Query heads per key head."""
-        return self.heads // self.kv_heads
+        return self.heads // max(self.kv_heads, 1)
 
     @property
     def empty(self) -> bool:
@@ -175,50 +175,60 @@ def needs_grad(tensors: Tensors) -> bool:
     )
 
 
-def _require(holds: bool, message: str) -> None:
-    if not holds:
-        raise InputError(message)
-
-
 def _broadcast_strides(tensor: Tensor, shape: tuple[int, ...]) -> Strides:
     own = tuple(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (0,) * (len(shape) - tensor.ndim) + own
 
 
 def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
-    fits = tensor.ndim <= len(shape) and all(
-        size in (1, full) for size, full in zip(reversed(tensor.shape), reversed(shape), strict=False)
-    )
-    _require(fits, f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {meaning} = {shape}.")
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise InputError(f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {meaning} = {shape}.")
+
+
+def _check_operand(name: str, tensor: Tensor, query: Tensor) -> None:
+    shape, dtype = tensor.shape, tensor.dtype
+    if len(shape) != 4:
+        raise InputError(f"{name} must be (batch, heads, length, head_dim), but has shape {tuple(shape)}.")
+    if dtype not in DTYPES:
+        raise InputError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}.")
+    if dtype != query.dtype:
+        raise InputError(f"{name} is {dtype}, but must match query's {query.dtype}.")
+    if shape[0] != query.shape[0]:
+        raise InputError(f"{name} has batch {shape[0]}, but must match query's {query.shape[0]}.")
+    if shape[2] > MAX_LENGTH:
+        raise InputError(f"{name} has length {shape[2]}, above the limit of {MAX_LENGTH}.")
+    if shape[3] > MAX_HEAD_DIM:
+        raise InputError(f"{name} has head_dim {shape[3]}, above the limit of {MAX_HEAD_DIM}.")
 
 
 def _check_tensors(tensors: Tensors) -> None:
     query, key, value, mask, slopes, query_starts, *_ = tensors
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        shape = tuple(tensor.shape)
-        _require(tensor.ndim == 4, f"{name} must be (batch, heads, length, head_dim), but has shape {shape}.")
-        _require(tensor.dtype in DTYPES, f"{name} must be float16, bfloat16, float32 or float64, not {tensor.dtype}.")
-        _require(tensor.dtype == query.dtype, f"{name} is {tensor.dtype}, but must match query's {query.dtype}.")
-        _require(shape[0] == query.shape[0], f"{name} has batch {shape[0]}, but must match query's {query.shape[0]}.")
-        _require(shape[2] <= MAX_LENGTH, f"{name} has length {shape[2]}, above the limit of {MAX_LENGTH}.")
-        _require(shape[3] <= MAX_HEAD_DIM, f"{name} has head_dim {shape[3]}, above the limit of {MAX_HEAD_DIM}.")
+        _check_operand(name, tensor, query)
     for name, given in zip(tensors._fields, tensors, strict=True):
         if given is not None and given.device != query.device:
             raise InputError(f"{name} is on {given.device}, but must be on query's device, {query.device}.")
 
     batch, heads, queries, head_dim = query.shape
     _, kv_heads, keys, key_dim = key.shape
-    _require(head_dim > 0, "query has head_dim 0, but it must be at least 1.")
-    _require(key_dim == head_dim, f"key has head_dim {key_dim}, but must match query's {head_dim}.")
-    _require(value.shape[1] == kv_heads, f"value has {value.shape[1]} heads, but must match key's {kv_heads}.")
-    _require(value.shape[2] == keys, f"value has length {value.shape[2]}, but must match key's {keys}.")
-    _require(
-        heads == kv_heads or (kv_heads > 0 and heads % kv_heads == 0),
-        f"query has {heads} heads, which must be a multiple of key's {kv_heads}. "
-        "The layout is (batch, heads, length, head_dim).",
-    )
+    _, value_heads, values, _ = value.shape
+    if head_dim == 0:
+        raise InputError("query has head_dim 0, but it must be at least 1.")
+    if key_dim != head_dim:
+        raise InputError(f"key has head_dim {key_dim}, but must match query's {head_dim}.")
+    if value_heads != kv_heads:
+        raise InputError(f"value has {value_heads} heads, but must match key's {kv_heads}.")
+    if values != keys:
+        raise InputError(f"value has length {values}, but must match key's {keys}.")
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+        raise InputError(
+            f"query has {heads} heads, which must be a multiple of key's {kv_heads}. "
+            "The layout is (batch, heads, length, head_dim)."
+        )
     if mask is not None:
-        _require(mask.dtype in (torch.bool, *DTYPES), f"mask must be bool or floating point, not {mask.dtype}.")
+        if mask.dtype not in (torch.bool, *DTYPES):
+            raise InputError(f"mask must be bool or floating point, not {mask.dtype}.")
         _check_broadcast("mask", mask, (batch, heads, queries, keys), "(batch, heads, queries, keys)")
     if slopes is not None:
         entries = batch if query_starts is None else query_starts.shape[0] - 1
@@ -226,17 +236,23 @@ def _check_tensors(tensors: Tensors) -> None:
 
 
 def _check_options(options: Options) -> None:
-    _require(options.scale is None or math.isfinite(options.scale), f"scale must be finite, not {options.scale}.")
-    _require(0 <= options.softcap < math.inf, f"softcap must be finite and 0 or more, not {options.softcap}.")
-    _require(0 <= options.dropout_p <= 1, f"dropout_p must be between 0 and 1, not {options.dropout_p}.")
-    window = (options.window_left, options.window_right)
-    _require(min(window) >= UNBOUNDED, f"window_size is {window}, but each side must be 0 or more, or -1 for no bound.")
+    if options.scale is not None and not math.isfinite(options.scale):
+        raise InputError(f"scale must be finite, not {options.scale}.")
+    if not 0 <= options.softcap < math.inf:
+        raise InputError(f"softcap must be finite and 0 or more, not {options.softcap}.")
+    if not 0 <= options.dropout_p <= 1:
+        raise InputError(f"dropout_p must be between 0 and 1, not {options.dropout_p}.")
+    if min(window := (options.window_left, options.window_right)) < UNBOUNDED:
+        raise InputError(f"window_size is {window}, but each side must be 0 or more, or -1 for no bound.")
+
+
+def check_call(tensors: Tensors, options: Options) -> None:
+    _check_tensors(tensors)
+    _check_options(options)
 
 
 def describe(tensors: Tensors, options: Options, training: bool) -> Problem:
-    """Check a call, and describe it."""
-    _check_tensors(tensors)
-    _check_options(options)
+    check_call(tensors, options)
     query, key, value, mask, slopes, query_starts, *_ = tensors
     batch, heads, queries, head_dim = query.shape
     _, kv_heads, keys, value_dim = value.shape

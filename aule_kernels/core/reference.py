@@ -48,9 +48,12 @@ def _packed(tensors: Tensors, options: Options, dtype: torch.dtype) -> tuple[Ten
     query, key, value, _, slopes, query_starts, key_starts, seed = tensors
     assert query_starts is not None and key_starts is not None
     queries, keys = query_starts.diff().tolist(), key_starts.diff().tolist()
+    # Tokens after the last sequence form one more, whose queries see no key.
+    queries, keys = [*queries, query.shape[2] - sum(queries)], [*keys, 0]
+    key, value = key[:, :, : sum(keys)], value[:, :, : sum(keys)]
     results = []
     for entry, parts in enumerate(zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True)):
-        own_slopes = None if slopes is None else slopes.expand(len(queries), query.shape[1])[entry]
+        own_slopes = None if slopes is None or not keys[entry] else slopes.expand(len(keys) - 1, query.shape[1])[entry]
         results.append(plain_attention(Tensors(*parts, slopes=own_slopes, seed=seed), options, dtype, entry))
     outs, lses = zip(*results, strict=True)
     return torch.cat(outs, 2), torch.cat(lses, 2)

@@ -1,9 +1,13 @@
 """What ran, and why something else did not."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+from aule_kernels.platform import forks
+
+# Text generation has a new length in every call.
+MAX_SHAPE_LINES = 20
 
 
 class Call(NamedTuple):
@@ -22,7 +26,7 @@ class Report:
     def __init__(self) -> None:
         self._counts: Counter[Call] = Counter()
         self._first_number: dict[str, int] = {}
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
 
     def add(self, call: Call) -> None:
         with self._lock:
@@ -73,7 +77,10 @@ class Report:
         if findings := self.non_finite:
             lines += ["WARNING: non-finite results, each from its first call on:"]
             lines += [*(f"{count:6} x {finding}" for finding, count in findings.items()), "Shapes:"]
-        lines += [f"{count:6} x {shape}" for shape, count in self.shapes.items()]
+        shapes = list(self.shapes.items())
+        lines += [f"{count:6} x {shape}" for shape, count in shapes[:MAX_SHAPE_LINES]]
+        if rarer := shapes[MAX_SHAPE_LINES:]:
+            lines += [f"{sum(count for _, count in rarer):6} x in {len(rarer)} rarer shapes"]
         if fallbacks := self.fallbacks:
             lines += ["Fallbacks:", *(f"{count:6} x {reason}" for reason, count in fallbacks.items())]
         return "\n".join(lines)

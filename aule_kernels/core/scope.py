@@ -35,6 +35,28 @@ class Cancelled(BaseException):
         self.error = error
 
 
+class _Configured:
+    """What the open `configure` blocks of all threads ask for. A compiled model cannot read its own thread's scope
+    without breaking its graph, but it can guard on this."""
+
+    def __init__(self) -> None:
+        self.limits_approximations = False  # to a range of steps
+        self._blocks: set[object] = set()
+
+    @contextlib.contextmanager
+    def noting(self, settings: Settings) -> Iterator[None]:
+        block = object()
+        try:
+            if settings.approximations and settings.approximate_range != (0, 1):
+                self._blocks.add(block)
+                self.limits_approximations = True
+            yield
+        finally:
+            self._blocks.discard(block)
+            self.limits_approximations = bool(self._blocks)
+
+
+configured = _Configured()
 _OUTERMOST = Scope()
 _scope = contextvars.ContextVar("aule_scope", default=_OUTERMOST)
 current_scope = _scope.get
@@ -72,8 +94,11 @@ def check_cancel() -> None:
 @contextlib.contextmanager
 def configure(**settings: object) -> Iterator[Settings]:
     """Override settings for this block, in this thread only. Yields the settings in force."""
-    with entered(configured=make_layer(settings, over=current_scope().configured)) as scope:
-        yield scope.settings()
+    with (
+        entered(configured=make_layer(settings, over=current_scope().configured)) as scope,
+        configured.noting(in_force := scope.settings()),
+    ):
+        yield in_force
 
 
 @contextlib.contextmanager

@@ -3,15 +3,19 @@
 Eager calls skip them: their overhead is as long as a small kernel.
 """
 
+import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aule_kernels.backends.base import Result, Upstream
+from aule_kernels.backends.base import Backward, Result, Upstream
+from aule_kernels.backends.torch import FUSED
 from aule_kernels.core.problem import Options, Tensors, dense_like, laid_out_like, needs_grad
 from aule_kernels.core.scope import current_scope, entered
 from aule_kernels.core.settings import NO_LAYER, Layer
+from aule_kernels.dispatch import autograd, flops, gate
 from aule_kernels.dispatch.plain_op import plain_attention
 from aule_kernels.dispatch.routes import dispatch, find_route
 from aule_kernels.platform import torch_private
@@ -33,6 +37,14 @@ _library.define(
 )
 
 
+# The training calls that torch's kernel has served. It leaves no LSE, so no other kernel's backward pass may follow it.
+_without_lse: set[Hashable] = set()
+
+
+def _kind(tensors: Tensors, options: Options) -> Hashable:
+    return options, *(None if each is None else (each.shape, each.dtype, each.device) for each in tensors)
+
+
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Layer, bool]:
     return Tensors(*arguments[:_TENSORS]), Options(*arguments[_TENSORS:-2]), arguments[-2], arguments[-1]
 
@@ -40,14 +52,17 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Layer, bool]:
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, options, layer, training = _unpack(arguments)
     out, lse = dispatch(tensors, options, layer, for_backward=training)
-    if lse is None or not options.return_lse:
+    if not (options.return_lse or training):
         lse = out.new_empty(0, dtype=torch.float32)
+    elif lse is None:
+        _without_lse.add(_kind(tensors, options))
+        lse = out.new_full(out.shape[:3], math.nan, dtype=torch.float32)
     return laid_out_like(out, tensors.query), lse
 
 
 def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    (query, _, value, *_), options, _, _ = _unpack(arguments)
-    lse = query.new_empty(query.shape[:3] if options.return_lse else 0, dtype=torch.float32)
+    (query, _, value, *_), options, _, training = _unpack(arguments)
+    lse = query.new_empty(query.shape[:3] if options.return_lse or training else 0, dtype=torch.float32)
     return dense_like(query, (*query.shape[:3], value.shape[3])), lse
 
 
@@ -57,8 +72,11 @@ def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
     if tensors.mask is not None:
         tensors = tensors._replace(mask=tensors.mask.detach().requires_grad_(wants_mask_grad))
     route = find_route(tensors, options, True, layer, current_scope())
+    backward: Backward = route.backward
+    if _without_lse and _kind(tensors, options) in _without_lse:
+        backward = FUSED.prepare_backward(route.problem, route.settings)
     with torch.no_grad():
-        *gradients, mask_grad = route.backward(tensors, upstream)
+        *gradients, mask_grad = backward(tensors, upstream)
     if mask_grad is None:
         mask_grad = _attention_backward_fake(*arguments)[3].zero_()
     return *map(laid_out_like, gradients, tensors[:3]), mask_grad.contiguous()
@@ -78,9 +96,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, out_grad: Tensor, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     wants_mask_grad = ctx.needs_input_grad[3]
-    *gradients, mask_grad = torch.ops.aule.attention_backward(
-        out, lse, out_grad, lse_grad, wants_mask_grad, *tensors, *ctx.scalars
-    )
+    with torch.no_grad():
+        found = torch.ops.aule.attention_backward(out, lse, out_grad, lse_grad, wants_mask_grad, *tensors, *ctx.scalars)
+    *gradients, mask_grad = autograd.first_order_only(found, (*tensors[:4], out_grad, lse_grad))
     return *gradients, mask_grad if wants_mask_grad else None, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
@@ -105,14 +123,20 @@ def _through_op(tensors: Tensors, options: Options, layer: Layer) -> Result:
         and tensors.query_starts is None
     ):
         return plain_attention(*tensors[:4], options.scale, layer), None
-    scalars = (*options[:-1], options.return_lse or training)
-    return torch.ops.aule.attention(*tensors, *scalars, layer, training)  # type: ignore[no-any-return]
+    return torch.ops.aule.attention(*tensors, *options, layer, training)  # type: ignore[no-any-return]
 
 
 def attend(tensors: Tensors, options: Options, layer: Layer = NO_LAYER) -> Result:
+    if reason := gate.objection(tensors.query, tensors.key, tensors.value, tensors.mask):
+        return gate.in_plain_torch(tensors, options, reason)
+    return attend_past_gate(tensors, options, layer)
+
+
+def attend_past_gate(tensors: Tensors, options: Options, layer: Layer) -> Result:
     if not in_graph():
         return dispatch(tensors, options, layer)
     if torch.compiler.is_compiling():
         return _through_op(tensors, options, layer)
+    flops.teach_counters()
     with entered(traced=True):
         return _through_op(tensors, options, layer)

@@ -1,9 +1,10 @@
 """The hot path: a cached decision and a launch. A kernel that fails hands its call to the next one."""
 
+import functools
 import logging
 import math
-import threading
 from collections.abc import Hashable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,15 +15,20 @@ from aule_kernels.core.errors import say_once
 from aule_kernels.core.problem import Options, Problem, Tensors, describe, needs_grad
 from aule_kernels.core.report import Call
 from aule_kernels.core.scope import Cancelled, Scope, current_scope
-from aule_kernels.core.settings import NO_LAYER, Layer, Settings
+from aule_kernels.core.settings import NO_LAYER, Layer
 from aule_kernels.dispatch import autograd, finite, routing, trials
+from aule_kernels.dispatch.decisions import Decision, class_of
 from aule_kernels.dispatch.routing import HOST, Choice
-from aule_kernels.dispatch.trials import Replaced
+from aule_kernels.dispatch.trials import Replaced, compiling
+from aule_kernels.platform import forks
 
 MAX_ROUTES = 1024
 
+Kept = TypeVar("Kept")
+
 _routes: dict[Hashable, "Route"] = {}
-_routes_lock = threading.Lock()
+_decisions: dict[Hashable, Decision] = {}
+_routes_lock = forks.lock()
 
 
 def _capturing(problem: Problem) -> bool:
@@ -30,23 +36,29 @@ def _capturing(problem: Problem) -> bool:
 
 
 class Route:
-    """The decision for one exact kind of call. It holds no tensors."""
+    """A decision, planned for one exact kind of call. It holds no tensors."""
 
-    def __init__(self, problem: Problem, settings: Settings, choice: Choice) -> None:
-        self.problem, self.settings, self.choice = problem, settings, choice
-        backend, kernel, fallbacks = choice.backend, choice.kernel, choice.fallbacks
-        self.to_host = backend == HOST
-        self.capturable = kernel.capturable
-        self.own_backward = problem.needs_grad and not self.to_host and (problem.empty or not kernel.uses_autograd)
-        declined = kernel.approximation(problem, settings).declined
-        # No kernel runs for an empty call, so none is credited with it.
-        self.call = None if problem.empty else Call(backend, choice.name, str(problem), fallbacks + declined)
-        self._forward: Forward | None = self._nothing if problem.empty else None
+    def __init__(self, problem: Problem, decision: Decision, non_finite: str = "") -> None:
+        self.problem, self._non_finite = problem, non_finite
+        self.settings, self.choice, self._reasons = decision
+        kernel, empty = self.choice.kernel, problem.empty
+        self.to_host = self.choice.backend == HOST
+        self.always_holds = kernel.capturable and not self.choice.provisional
+        self.own_backward = problem.needs_grad and not self.to_host and (empty or not kernel.uses_autograd)
+        self._forward: Forward | None = self._nothing if empty else None
         self._backward: Backward | None = None
-        for reason in fallbacks:
-            say_once(logging.INFO, f"{reason}; using another back end")
-        for reason in declined:
-            say_once(logging.INFO, reason)
+
+    @functools.cached_property
+    def call(self) -> Call | None:
+        """No kernel runs for an empty call, so none is credited with it."""
+        if self.problem.empty:
+            return None
+        return Call(self.choice.backend, self.choice.name, str(self.problem), self._reasons, self._non_finite)
+
+    def holds_now(self) -> bool:
+        if self.choice.provisional and not compiling.is_busy():
+            return False
+        return self.choice.kernel.capturable or not _capturing(self.problem)
 
     def _nothing(self, tensors: Tensors) -> Result:
         return new_output(self.problem).zero_(), new_lse(self.problem).fill_(-math.inf)
@@ -76,9 +88,19 @@ class Route:
         forget_routes()
 
 
+@forks.in_child  # where Vulkan is no longer there
 def forget_routes() -> None:
     with _routes_lock:
         _routes.clear()
+        _decisions.clear()
+
+
+def _keep(table: dict[Hashable, Kept], key: Hashable, kept: Kept) -> Kept:
+    with _routes_lock:
+        if len(table) >= MAX_ROUTES:
+            del table[next(iter(table))]
+        table[key] = kept
+    return kept
 
 
 def _layout(tensor: Tensor | None) -> Hashable:
@@ -92,37 +114,38 @@ def find_route(
 ) -> Route:
     """Arguments are checked on a miss only: the key holds everything that the checks read."""
     q, k, v, mask, slopes, query_starts, _, _ = tensors
+    circumstances = (
+        options, training, training and torch.are_deterministic_algorithms_enabled(),
+        layer, scope.hosted, scope.configured, scope.exact, scope.traced, replaced and replaced.name,
+    )  # fmt: skip
     key = (
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
         q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15,
-        mask is slopes is query_starts is None or tuple(map(_layout, tensors[3:7])),
-        training and torch.are_deterministic_algorithms_enabled(),
-        options, training, layer, scope.hosted, scope.configured, scope.exact, scope.traced, replaced and replaced.name,
+        mask is slopes is query_starts is None or tuple(map(_layout, tensors[3:7])), circumstances,
     )  # fmt: skip
-    if (route := _routes.get(key)) is not None and (route.capturable or not _capturing(route.problem)):
+    if (route := _routes.get(key)) is not None and (route.always_holds or route.holds_now()):
         return route
-    problem, settings = describe(tensors, options, training), scope.settings(layer)
+    problem = describe(tensors, options, training)
     if _capturing(problem):  # not kept: the next eager call runs the trials
-        return Route(problem, settings, trials.decide_in_capture(problem, settings, replaced))
-    route = Route(problem, settings, trials.decide(problem, settings, tensors, replaced, may_time=not scope.traced))
-    if route.choice.provisional:
-        return route
-    with _routes_lock:
-        if len(_routes) >= MAX_ROUTES:
-            del _routes[next(iter(_routes))]
-        _routes[key] = route
-    return route
+        settings = scope.settings(layer)
+        choice = trials.decide_in_capture(problem, settings, replaced)
+        return Route(problem, Decision.announced(problem, settings, choice))
+    class_key = class_of(problem), circumstances
+    if (decision := _decisions.get(class_key)) is None or not decision.takes(problem):
+        settings = scope.settings(layer)
+        choice = trials.decide(problem, settings, tensors, replaced, may_time=not scope.traced)
+        decision = _keep(_decisions, class_key, Decision.announced(problem, settings, choice))
+    return _keep(_routes, key, Route(problem, decision))
 
 
 def _recomputed(route: Route, tensors: Tensors) -> tuple[Route, Result]:
     """`torch/tiles` works in fp32 with the plain softmax, and takes any call."""
     reason = f"{route.choice.backend}: its result was not finite"
-    safe = Route(route.problem, route.settings, Choice("torch", TILES, (reason,)))
-    result = safe.forward(tensors)
+    decision = Decision.announced(route.problem, route.settings, Choice("torch", TILES, (reason,)))
+    result = Route(route.problem, decision).forward(tensors)
     finding = f"{route.choice.label} gave NaN or infinity ({route.problem}). {finite.diagnose(tensors, result[0])}"
     say_once(logging.WARNING, finding)
-    safe.call = safe.call and safe.call._replace(non_finite=finding)
-    return safe, result
+    return Route(route.problem, decision, finding), result
 
 
 def dispatch(
@@ -153,9 +176,9 @@ def dispatch(
             route, result = _recomputed(route, tensors)
     except Cancelled as cancelled:
         raise cancelled.error from None
-    if route.call is not None:
+    if scope.reports and route.call is not None:
         for report in scope.reports:
             report.add(route.call)
     if route.own_backward and not for_backward:
-        result = autograd.attach(route.backward, tensors, result)
+        result = autograd.attach(route.backward, tensors, options, result)
     return result

@@ -1,12 +1,33 @@
 """Route torch's own SDPA through Aule, for the whole process."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Optional
 
 import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
 
 from aule_kernels.api.sdpa import sdpa
 from aule_kernels.core.settings import Layer, make_layer
+from aule_kernels.platform import forks
+from aule_kernels.platform.torch_private import stock_sdpa
+
+
+def _scriptable(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Optional[Tensor] = None,  # noqa: UP045
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Optional[float] = None,  # noqa: UP045
+    enable_gqa: bool = False,
+) -> Tensor:
+    """What `torch.jit.script` compiles in our function's place."""
+    return torch.ops.aten.scaled_dot_product_attention(  # type: ignore[no-any-return]
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
 
 
 class _Installation:
@@ -17,11 +38,30 @@ class _Installation:
         def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
             if self.layer is None:
                 return replaced(*args, **kwargs)
+            if not torch.compiler.is_compiling() and has_torch_function(given := (*args, *kwargs.values())):
+                return self._overridden(given, args, kwargs)
             return sdpa(self.layer, *args, **kwargs)
 
+        scaled_dot_product_attention.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]
         self.function = scaled_dot_product_attention
 
+    def _overridden(self, given: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Tensor subclasses and torch's modes know the function by its identity."""
+        assert self.layer is not None
+        if all(type(each) in (Tensor, torch.nn.Parameter) for each in given if isinstance(each, Tensor)):
+            # A mode compares it with torch.nn.functional's, and then calls it again if it has no use for it.
+            return handle_torch_function(self.function, given, *args, **kwargs)
+        # A subclass may have kept torch's function, or may look it up now. For this call, the two are the same.
+        with _swapping:
+            named = functional.scaled_dot_product_attention
+            try:
+                functional.scaled_dot_product_attention = stock_sdpa
+                return sdpa(self.layer, *args, **kwargs)
+            finally:
+                functional.scaled_dot_product_attention = named
 
+
+_swapping = forks.lock(reentrant=True)
 _installed: list[_Installation] = []
 
 
@@ -32,8 +72,8 @@ def install(**settings: object) -> None:
     """
     layer = make_layer(settings)
     uninstall()
-    _installed.append(_Installation(torch.nn.functional.scaled_dot_product_attention, layer))
-    torch.nn.functional.scaled_dot_product_attention = _installed[0].function
+    _installed.append(_Installation(functional.scaled_dot_product_attention, layer))
+    functional.scaled_dot_product_attention = _installed[0].function
 
 
 def uninstall() -> None:
@@ -41,5 +81,5 @@ def uninstall() -> None:
     while _installed:
         installation = _installed.pop()
         installation.layer = None
-        if torch.nn.functional.scaled_dot_product_attention is installation.function:
-            torch.nn.functional.scaled_dot_product_attention = installation.replaced
+        if functional.scaled_dot_product_attention is installation.function:
+            functional.scaled_dot_product_attention = installation.replaced

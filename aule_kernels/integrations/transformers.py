@@ -2,6 +2,8 @@
 
 import functools
 import math
+import re
+import sys
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.settings import Layer, make_layer
 from aule_kernels.dispatch.ops import attend
 
-# Keywords that change the result and that we do not implement. Any other is bookkeeping, or is in the mask.
+# Keywords that change the result and that we do not implement.
 _REFUSED = {
     "output_attentions": "attention weights, which a fused kernel never forms",
     "head_mask": "head masks",
@@ -23,6 +25,16 @@ _REFUSED = {
     "indices": "sparse key indices",
     "block_indices": "sparse key indices",
 }
+_SCORE_WORDS = re.compile("bias|sink|slope|alibi|score|logit")
+
+
+def _check_keywords(keywords: dict[str, Any]) -> None:
+    """Models hand on all their keywords, labels included, so most that we do not know are bookkeeping."""
+    for name, given in keywords.items():
+        changes_scores = isinstance(given, Tensor) and given.is_floating_point() and _SCORE_WORDS.search(name)
+        if given is not None and given is not False and (name in _REFUSED or changes_scores):
+            feature = _REFUSED.get(name, "this keyword")
+            raise UnsupportedError(f'attn_implementation="aule" does not support {feature} ({name}). Use "eager".')
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
@@ -44,11 +56,12 @@ def _attention(
     position_bias: Tensor | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    for name, feature in _REFUSED.items():
-        if kwargs.get(name) is not None and kwargs[name] is not False:
-            raise UnsupportedError(f'attn_implementation="aule" does not support {feature} ({name}). Use "eager".')
+    _check_keywords(kwargs)
+    if s_aux is not None:  # one for each head, where `sinks` has one for each query too
+        sinks = s_aux.view(1, -1, 1, 1)
     mask = attention_mask
     # transformers leaves the mask out when it is the plain causal one, or hides nothing from a single query.
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -61,22 +74,57 @@ def _attention(
     seed = dropout_hash.draw_seed(query.device) if dropout else None
     scale = None if scaling is None else float(scaling)
     options = Options(
-        causal, scale, softcap=float(softcap or 0), dropout_p=float(dropout), return_lse=s_aux is not None
+        causal, scale, softcap=float(softcap or 0), dropout_p=float(dropout), return_lse=sinks is not None
     )
     out, lse = attend(Tensors(*autocast(query, key, value, mask))._replace(seed=seed), options, layer)
-    if s_aux is not None and lse is not None:
+    if sinks is not None and lse is not None:
         # A sink is one more key for each head, with that score and a zero value.
-        out = (out * torch.sigmoid(lse - s_aux.view(1, -1, 1))[..., None]).to(out.dtype)
+        out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _does_its_own_attention(model_class: type) -> bool:
+    """Its module, or a base's, has attention layers and never asks transformers for an attention function."""
+    for owner in model_class.__mro__:
+        members = vars(sys.modules[owner.__module__]) if owner.__module__ in sys.modules else {}
+        own = [
+            name
+            for name, each in members.items()
+            if isinstance(each, type) and each.__module__ == owner.__module__ and issubclass(each, torch.nn.Module)
+        ]
+        if any("Attention" in name for name in own) and "ALL_ATTENTION_FUNCTIONS" not in members:
+            return True
+    return False
+
+
+def _refuse_unreachable_models(base: Any) -> None:
+    """Such a model would never call Aule, yet it would get Aule's kind of mask, and misread it."""
+    stock = base.get_correct_attn_implementation
+    if getattr(stock, "refuses_for_aule", False):
+        return
+
+    @functools.wraps(stock)
+    def get_correct_attn_implementation(model: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = stock(model, *args, **kwargs)
+        if chosen == "aule" and _does_its_own_attention(type(model)):
+            raise UnsupportedError(
+                f'{type(model).__name__} does its own attention, so attn_implementation="aule" cannot reach it. '
+                "Load it without that argument."
+            )
+        return chosen
+
+    get_correct_attn_implementation.refuses_for_aule = True  # type: ignore[attr-defined]
+    base.get_correct_attn_implementation = get_correct_attn_implementation
 
 
 def register_transformers(**settings: object) -> None:
     """Make `attn_implementation="aule"` available. Calling it again changes the settings."""
     try:
-        from transformers import AttentionInterface
+        from transformers import AttentionInterface, PreTrainedModel
         from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
     except ImportError as error:
         raise UnsupportedError(f"register_transformers needs transformers 5: {error}") from error
     AttentionInterface.register("aule", functools.partial(_attention, make_layer(settings)))
     # Without this, transformers would pass no mask at all.
     AttentionMaskInterface.register("aule", sdpa_mask)
+    _refuse_unreachable_models(PreTrainedModel)

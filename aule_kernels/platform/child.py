@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +28,10 @@ class ChildDied(RuntimeError):
     """It crashed, or hung."""
 
 
+class ChildHung(ChildDied):
+    """Or the computer was very busy."""
+
+
 def can_start() -> bool:
     """A frozen application's executable is not Python."""
     return bool(sys.executable) and not getattr(sys, "frozen", False)
@@ -40,7 +43,8 @@ def run(code: str, request: object, seconds: float, while_waiting: Callable[[], 
     home, path = str(PACKAGE.parent), list(map(str, sys.path))
     path = path if home in path else [home, *path]
     command = [sys.executable, "-c", _FRAME, json.dumps(path), code, json.dumps(request)]
-    deadline, hidden = time.monotonic() + seconds, getattr(subprocess, "CREATE_NO_WINDOW", 0)
+    # Counted in polls, and not by the clock, which runs on while the program is suspended.
+    polls_left, hidden = seconds / POLL_SECONDS, getattr(subprocess, "CREATE_NO_WINDOW", 0)
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, creationflags=hidden
@@ -48,8 +52,8 @@ def run(code: str, request: object, seconds: float, while_waiting: Callable[[], 
         try:
             while not _ends(process, POLL_SECONDS):
                 while_waiting()
-                if time.monotonic() > deadline:
-                    raise ChildDied(f"hung for {seconds:g} s in a separate process")
+                if (polls_left := polls_left - 1) <= 0:
+                    raise ChildHung(f"hung for {seconds:g} s in a separate process")
         finally:
             process.kill()
             _ends(process, 1)  # one that is stuck inside a driver may never end

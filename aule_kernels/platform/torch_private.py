@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
 
 NAMES: list[str] = []  # a test removes each in turn
@@ -29,7 +30,7 @@ def _any_function_mode() -> bool:
     return bool(torch.overrides.has_torch_function((None,)))
 
 
-def _has_no_memory(tensor: Tensor) -> bool:
+def has_no_memory(tensor: Tensor) -> bool:
     try:
         return tensor.numel() > 0 and tensor.data_ptr() == 0
     except RuntimeError:
@@ -55,9 +56,11 @@ may_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: 
 dispatch_mode_count: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _any_function_mode)
 function_mode_count: Callable[[], int] = _find("_C._len_torch_function_stack", _any_function_mode)
 _function_mode_at = _find("_C._get_function_stack_at", None)
+_dispatch_mode_at = _find("_C._get_dispatch_stack_at", None)
+_has_dual_level = _find("autograd.forward_ad._current_level", None) is not None
 
 # Whether vmap, grad or another transform has wrapped the tensor. A wrapper has no memory of its own.
-is_transformed: Callable[[Tensor], bool] = _find("_C._functorch.is_functorch_wrapped_tensor", _has_no_memory)
+is_transformed: Callable[[Tensor], bool] = _find("_C._functorch.is_functorch_wrapped_tensor", has_no_memory)
 # Where this is true, callers look at their own tensors.
 may_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
 
@@ -70,6 +73,18 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
     "_C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+
+
+def may_have_tangents() -> bool:
+    """Where this is true, callers look at their own tensors."""
+    return not _has_dual_level or forward_ad._current_level >= 0
+
+
+def dispatch_modes() -> list[Any]:
+    """If they cannot be listed, a FLOP counter that was made before Aule's first traced call counts nothing for it."""
+    if _dispatch_mode_at is None or dispatch_mode_count is _any_function_mode:
+        return []
+    return [_dispatch_mode_at(index) for index in range(dispatch_mode_count())]
 
 
 def may_be_under_mode(class_name: str) -> bool:

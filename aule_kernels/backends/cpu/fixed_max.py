@@ -90,7 +90,7 @@ def fixed_max_softmax(head: Head, rows: range, query: Floats, key: Floats, value
         visible = head.segment.visible_keys(head.problem, own_rows)
         queries[:, 0] = padded[group].transpose(0, 2, 1)
         sums.fill(0)
-        for tile in range(visible.start // tile_keys, -(-visible.stop // tile_keys)):
+        for tile in range(visible.start // tile_keys, -(-visible.stop // tile_keys)) if visible else ():
             exp(np.matmul(keys[tile], queries, out=scores), out=scores)
             if hides:
                 _hide(head, weights, own_rows, range(len(key))[tile * tile_keys :][:tile_keys])

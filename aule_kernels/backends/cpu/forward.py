@@ -47,6 +47,8 @@ def forward(problem: Problem, tensors: Tensors) -> Result:
     queries, keys, values = map(floats, tensors[:3])
     outs = out.numpy() if problem.dtype == torch.float32 else np.empty(problem.out_shape, np.float32)
     lses = lse.numpy()
+    if problem.sequences is not None:  # tokens after the last sequence belong to none
+        outs[:], lses[:] = 0, -np.inf
     biased = problem.slope_strides is not None or (problem.mask and problem.mask.additive)
     plain = not (biased or problem.softcap or problem.dropout_p)
 

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from aule_kernels.core.scope import check_cancel
+from aule_kernels.platform import forks
 
 Task = TypeVar("Task")
 
 # Below this many multiply-adds, starting threads costs more than they save.
 MIN_THREADED_WORK = 2**24
 
-_limit_lock = threading.Lock()
+_limit_lock = forks.lock()
 _limit_users = 0
 _limit: Any = None
 
@@ -67,7 +68,7 @@ def for_each(run: Callable[[Task], None], tasks: Sequence[Task], work: int) -> N
 
     def drain() -> None:
         try:
-            with np.errstate(all="ignore"), torch.no_grad():
+            with np.errstate(all="ignore"):
                 while not errors:
                     check_cancel()
                     with taking:

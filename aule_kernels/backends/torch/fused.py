@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from aule_kernels.backends.base import Forward, Kernel, Result, compact
+from aule_kernels.backends.base import Backward, Forward, Gradients, Kernel, Result, Upstream, compact
 from aule_kernels.backends.torch.switches import without_cudnn
 from aule_kernels.core.problem import DTYPES, HALF_DTYPES, Problem, Tensors
 from aule_kernels.core.settings import Settings
@@ -105,7 +105,9 @@ class FusedKernel(Kernel):
             and problem.mask.additive,
         }
         reasons = super().refusals(problem, settings) + [reason for reason, holds in checks.items() if holds]
-        if not (reasons or _is_small(problem) or _is_fused(problem, problem.heads)):
+        # The fused kernels need a mask with a column for each key.
+        widens_mask = problem.mask and problem.mask.strides[2] and not problem.mask.strides[3] and problem.keys > 1
+        if not (reasons or _is_small(problem) or (not widens_mask and _is_fused(problem, problem.heads))):
             reasons.append("it would build the whole score matrix")
         return reasons
 
@@ -135,3 +137,16 @@ class FusedKernel(Kernel):
                 return forward(tensors)
 
         return without_cudnn()(without_autocast) if _avoids_cudnn(problem) else without_autocast
+
+    def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
+        """For a compiled graph, which cannot keep torch's own record of the forward pass. So that runs again."""
+        forward = self.prepare(problem, settings)
+
+        def backward(tensors: Tensors, upstream: Upstream) -> Gradients:
+            with torch.inference_mode(False), torch.enable_grad():  # inside an op, the second alone records nothing
+                query, key, value = leaves = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
+                out, _ = forward(tensors._replace(query=query, key=key, value=value))
+                query_grad, key_grad, value_grad = torch.autograd.grad(out, leaves, upstream.out_grad)
+            return query_grad, key_grad, value_grad, None
+
+        return backward

@@ -1,13 +1,14 @@
 """torch picks an SDPA kernel by switches that the whole process shares."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
 from torch.backends import cuda
 
+from aule_kernels.platform import forks
+
 # Without it, one thread would put back what another had set.
-_lock = threading.RLock()
+_lock = forks.lock(reentrant=True)
 
 
 def _set(cudnn: bool, flash: bool, efficient: bool, unfused: bool) -> None:

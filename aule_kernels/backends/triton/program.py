@@ -7,7 +7,6 @@ and the same description compiles for any card, present or not.
 
 import dataclasses
 import functools
-import threading
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -27,11 +26,12 @@ from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.reassembly import reassembled
 from aule_kernels.backends.triton.triton_private import gluon_source_type, hash_callees_first
+from aule_kernels.platform import forks
 
 _compiled: dict[Hashable, Any] = {}
 _functions: dict[Hashable, Any] = {}
-_locks: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
-_hash_lock, _interpreter_lock = threading.Lock(), threading.Lock()
+_locks: defaultdict[Hashable, Any] = defaultdict(forks.lock)
+_hash_lock, _interpreter_lock = forks.lock(), forks.lock()
 
 
 @dataclasses.dataclass(frozen=True)

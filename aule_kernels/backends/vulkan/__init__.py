@@ -2,8 +2,8 @@
 
 import functools
 import logging
+import os
 import sys
-import threading
 from collections.abc import Hashable, Sequence
 
 from aule_kernels.backends.base import Backend, Forward, IsUsable, Kernel, Status
@@ -12,7 +12,7 @@ from aule_kernels.backends.vulkan.adapter import Adapter, pick
 from aule_kernels.core.errors import say_once, summarise
 from aule_kernels.core.problem import HALF_DTYPES, Problem, dtype_name
 from aule_kernels.core.settings import Settings
-from aule_kernels.platform import child
+from aule_kernels.platform import child, forks
 
 _REMEDIES = {
     "win32": "Install or update your GPU's driver, which includes Vulkan",
@@ -33,7 +33,8 @@ with contextlib.suppress(Exception):  # an ordinary error is met again, and expl
 """
 KNOCK_SECONDS = 30
 
-_discovering = threading.Lock()
+_discovering = forks.lock()
+_loaded_in: list[int] = []  # the process that loaded the drivers. Their threads do not survive a fork
 
 
 @functools.cache
@@ -49,6 +50,7 @@ def discover() -> tuple[Adapter, ...] | str:
     try:
         if child.can_start():
             child.run(KNOCK_CODE, None, KNOCK_SECONDS)
+        _loaded_in.append(os.getpid())
         return instance.adapters() or f"no device supports Vulkan 1.1. {remedy}"
     except child.ChildDied as death:
         reason = f"a Vulkan driver {death}. {remedy}, or set AULE_VULKAN=off"
@@ -59,6 +61,8 @@ def discover() -> tuple[Adapter, ...] | str:
 
 
 def chosen_adapter(settings: Settings) -> Adapter | str:
+    if _loaded_in and _loaded_in[0] != os.getpid():
+        return "this process was forked from one that had used Vulkan. Start it with multiprocessing's spawn method"
     with _discovering:
         adapters = discover()
     if isinstance(adapters, str):

@@ -9,6 +9,7 @@ import torch
 from aule_kernels.backends.vulkan import api
 from aule_kernels.backends.vulkan.adapter import AMD, INTEL, NVIDIA, Adapter
 from aule_kernels.backends.vulkan.api import ffi, lib, struct, vk
+from aule_kernels.platform import forks
 
 VULKAN_1_1, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 1, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")
@@ -36,6 +37,7 @@ def instance() -> Any:
     handle = ffi.new("VkInstance *")
     api.call("vkCreateInstance", info, ffi.NULL, handle)
     atexit.register(lib.vkDestroyInstance, handle[0], ffi.NULL)
+    forks.in_child(lambda: atexit.unregister(lib.vkDestroyInstance))
     return handle[0]
 
 

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import logging
 import math
-import threading
 from collections import deque
 
 import torch
@@ -20,6 +19,7 @@ from aule_kernels.backends.vulkan.variants import Variant
 from aule_kernels.core.errors import say_once, summarise
 from aule_kernels.core.problem import Problem, Tensors
 from aule_kernels.core.scope import check_cancel
+from aule_kernels.platform import forks
 
 SLOTS = 2
 # The pool never holds more than SLOTS buffers of this size.
@@ -33,6 +33,7 @@ class Runtime:
         self.device = Device(adapter)
         self.slots = [Slot(self.device) for _ in range(SLOTS)]
         self.lost = False
+        self._was_cut_short = False
         self._sharing: dict[torch.device, torch.device | None] = {}
         self._last_read: torch.cuda.Event | None = None
 
@@ -49,33 +50,41 @@ class Runtime:
         return self._sharing[where]
 
     def run(self, variant: Variant, pieces: list[Piece], problem: Problem, tensors: Tensors) -> Result:
+        if self._was_cut_short:
+            self._recover()
+        self._was_cut_short = True
         pipeline, shared_with = self.device.pipeline(variant), self.shared_with(problem.device)
         results = _Results(problem, split_keys=pieces[0].regions.key.shape[2] < problem.keys)
         in_flight: deque[tuple[Slot, Piece]] = deque()
         if self._last_read is not None:  # perhaps on another stream
             self._last_read.synchronize()
-        try:
-            for index, piece in enumerate(pieces):
-                slot = self.slots[index % SLOTS]
-                if len(in_flight) == SLOTS:
-                    results.collect(*in_flight.popleft())
-                slot.reserve(piece.total_bytes, shared_with)
-                write_inputs(slot, piece, problem, tensors)
-                if shared_with is not None:  # HIP has no external semaphores, so the CPU does the waiting
-                    torch.cuda.current_stream(shared_with).synchronize()
-                slot.bind(piece)
-                for submit in piece.submits:
-                    check_cancel()
-                    slot.submit(pipeline, piece, submit)
-                in_flight.append((slot, piece))
-            while in_flight:
+        for index, piece in enumerate(pieces):
+            slot = self.slots[index % SLOTS]
+            if len(in_flight) == SLOTS:
                 results.collect(*in_flight.popleft())
-        finally:
-            if shared_with is not None:
-                self._last_read = torch.cuda.current_stream(shared_with).record_event()
-            for slot in self.slots:
-                slot.wait()
+            slot.reserve(piece.total_bytes, shared_with)
+            write_inputs(slot, piece, problem, tensors)
+            if shared_with is not None:  # HIP has no external semaphores, so the CPU does the waiting
+                torch.cuda.current_stream(shared_with).synchronize()
+            slot.bind(piece)
+            for submit in piece.submits:
+                check_cancel()
+                slot.submit(pipeline, piece, submit)
+            in_flight.append((slot, piece))
+        while in_flight:
+            results.collect(*in_flight.popleft())
+        if shared_with is not None:
+            self._last_read = torch.cuda.current_stream(shared_with).record_event()
+        self._was_cut_short = False
         return results.finish()
+
+    def _recover(self) -> None:
+        """An exception, such as Ctrl+C, can fall between a Vulkan call and our note of it. So trust no note."""
+        api.call("vkDeviceWaitIdle", self.device.handle)
+        for device in filter(None, self._sharing.values()):
+            torch.cuda.synchronize(device)
+        for slot in self.slots:
+            slot.reset()
 
     def close(self) -> None:
         with self.device.lock:
@@ -141,7 +150,7 @@ def _merged(out: Tensor, stats: Tensor, other_out: Tensor, other_stats: Tensor) 
 
 
 _runtimes: dict[Adapter, Runtime] = {}
-_opening = threading.Lock()
+_opening = forks.lock()
 
 
 def runtime_of(adapter: Adapter) -> Runtime:
@@ -152,6 +161,9 @@ def runtime_of(adapter: Adapter) -> Runtime:
             atexit.unregister(close_all)
             atexit.register(close_all)
         return _runtimes[adapter]
+
+
+forks.in_child(lambda: atexit.unregister(close_all))  # the child's exit must not wait for the parent's GPU work
 
 
 def is_lost(adapter: Adapter) -> bool:

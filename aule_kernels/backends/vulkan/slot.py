@@ -149,6 +149,12 @@ class Slot:
             self._queued.pop(0)
             api.call("vkResetFences", self.device.handle, 1, fence)
 
+    def reset(self) -> None:
+        """From any state, once the device is idle."""
+        api.call("vkResetCommandPool", self.device.handle, self._command_pool, 0)
+        api.call("vkResetFences", self.device.handle, QUEUED_SUBMITS, self._fences)
+        self._queued.clear()
+
     def _free(self) -> None:
         memory, self._memory = self._memory, None
         if memory:

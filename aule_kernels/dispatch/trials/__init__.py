@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import math
-import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -19,11 +18,12 @@ from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.routing import HOST, Choice, Explanation
 from aule_kernels.dispatch.trials import check, compiling, race
+from aule_kernels.platform import forks
 
 HostAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 # Two races at once would time each other. A host's attention may itself call Aule.
-_deciding = threading.RLock()
+_deciding = forks.lock(reentrant=True)
 
 
 class Replaced(NamedTuple):

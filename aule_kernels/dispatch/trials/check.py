@@ -92,6 +92,8 @@ def _try(backend: str, kernel: Kernel, probe: Probe, device: torch.device, setti
         request = {"backend": backend, "kernel": kernel.name, "probe": probe, "settings": dataclasses.asdict(settings)}
         try:
             fault: str | None = child.run(CHILD_CODE, request, CHILD_SECONDS, while_waiting=check_cancel)
+        except child.ChildHung:
+            raise
         except child.ChildDied as death:
             return str(death)
         if fault or device == CPU:  # other devices have a data path of their own, which is checked next
@@ -127,14 +129,20 @@ def outcome(backend: str, kernel: Kernel, problem: Problem, settings: Settings) 
 def require(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> None:
     """Raises unless the variant is right.
 
-    A wrong result, a crash and a hang are remembered. An exception is not: it is quick to meet again, and its
+    A wrong result, a crash and a second hang are remembered. An exception is not: it is quick to meet again, and its
     cause, such as a broken install or a full GPU, may have gone by then.
     """
     if (subject := _subject(backend, kernel, problem, settings)) is None:
         return
     probe, key = subject
     if (entry := cache.find(key)) is None:
-        fault = _try(backend, kernel, probe, problem.device, settings)
+        try:
+            fault = _try(backend, kernel, probe, problem.device, settings)
+        except child.ChildHung as hang:
+            fault, warning = str(hang), key._replace(kind="time-out")
+            if cache.find(warning) is None:
+                cache.keep(cache.Entry(warning, "once", fault))
+                raise FailedCheck(f"its first-use check {fault}, and is tried once more at the next start") from None
         entry = cache.keep(cache.Entry(key, FAILED if fault else PASSED, fault or ""))
     if entry.outcome != PASSED:
         raise FailedCheck(f"its first-use check {entry.detail}")

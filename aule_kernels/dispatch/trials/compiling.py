@@ -11,6 +11,7 @@ from aule_kernels.core.scope import check_cancel
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch.routing import Choice
 from aule_kernels.dispatch.trials import check
+from aule_kernels.platform import forks
 
 POLL_SECONDS = 0.1
 
@@ -18,6 +19,7 @@ POLL_SECONDS = 0.1
 patience_seconds = 5.0
 
 _jobs: dict[Hashable, Future[None]] = {}
+forks.in_child(_jobs.clear)  # their threads stay with the parent
 
 
 @contextlib.contextmanager
@@ -41,6 +43,10 @@ def _start(choices: Sequence[Choice], problem: Problem, settings: Settings) -> l
             jobs.append(_jobs[key])
     threads.shutdown(wait=False)
     return jobs
+
+
+def is_busy() -> bool:
+    return not all(job.done() for job in list(_jobs.values()))
 
 
 def is_done(choices: Sequence[Choice], problem: Problem, settings: Settings, must_wait: bool) -> bool:

@@ -94,7 +94,8 @@ def slice_of(problem: Problem, tensors: Tensors) -> Tensors:
 def through_autograd(attend: Callable[[Tensors], Tensor], problem: Problem, tensors: Tensors) -> Runner:
     def train() -> Tensor:
         # These hooks hide what is saved from any checkpointing around the call, which counts saved tensors.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with torch.inference_mode(False), torch.enable_grad(), hidden:  # inside an op, enable_grad is not enough
             query, key, value = leaves = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
             out = attend(tensors._replace(query=query, key=key, value=value))
             return torch.autograd.grad(out, leaves, out.detach())[0]

@@ -33,6 +33,17 @@ def scores_may_be_skipped() -> bool:
     return torch_private.may_be_under_mode("AttentionScoreSkipFunctionMode")
 
 
+def default_processor(layer: Any) -> Any:
+    """The one that a layer makes when it is given none. If that is unknown, AuleProcessor says to call `enable`."""
+    from diffusers.models import attention_processor
+
+    if default_class := getattr(layer, "_default_processor_cls", None):
+        return default_class()
+    if type(layer) is attention_processor.Attention:
+        return attention_processor.AttnProcessor2_0() if layer.scale_qk else attention_processor.AttnProcessor()
+    return None
+
+
 def callers() -> Iterator[object]:
     """The objects whose methods led here, innermost first. diffusers tells a processor nothing of its model.
 

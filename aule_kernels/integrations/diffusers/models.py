@@ -10,6 +10,7 @@ from torch import nn
 
 from aule_kernels.core.errors import InputError, UnsupportedError, say_once
 from aule_kernels.core.settings import Layer, make_layer
+from aule_kernels.integrations.diffusers import diffusers_private
 from aule_kernels.integrations.diffusers.routes import ATTENTION_NAMES, names_used, run_watched
 from aule_kernels.integrations.diffusers.steps import forget_steps, watch_calling_model, watch_steps
 from aule_kernels.integrations.diffusers.twins import original_of, twin_of
@@ -45,12 +46,22 @@ class AuleProcessor(nn.Module):
         for owner in (*vars(attention).values(), *vars(attention_processor).values()):
             if isinstance(owner, type) and "set_processor" in vars(owner):
                 _expect_aule_processors(owner)
+                # In `layer.set_processor(AuleProcessor())`, Python has looked the method up already.
+                for layer_class in _with_subclasses(owner):
+                    if issubclass(layer_class, nn.Module):
+                        _watch_processors(layer_class)
 
     def __call__(self, attn: nn.Module, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(
             f"{type(attn).__name__} dropped its own processor before AuleProcessor could wrap it. "
             "Load the model again, and call aule_kernels.enable(model) instead."
         )
+
+
+def _with_subclasses(owner: type) -> Iterator[type]:
+    yield owner
+    for subclass in type.__subclasses__(owner):
+        yield from _with_subclasses(subclass)
 
 
 def _expect_aule_processors(owner: Any) -> None:
@@ -92,7 +103,7 @@ def _watch_processors(owner: Any) -> None:
 
 def _incoming(module: Any, processor: Any) -> Any:
     if isinstance(processor, AuleProcessor):
-        if (current := getattr(module, "processor", None)) is None:
+        if (current := getattr(module, "processor", None) or diffusers_private.default_processor(module)) is None:
             return processor
         vars(module)[_STATE] = _Routed(processor.layer, original_of(current))
         watch_calling_model(processor.layer)
@@ -163,6 +174,8 @@ def disable(target: Target) -> Target:
     """Undo `enable` or `AuleProcessor`."""
     for module in _modules(target):
         forget_steps(module)
+        if unfused := getattr(module, "original_attn_processors", None):  # which `unfuse_qkv_projections` sets back
+            unfused.update({name: original_of(processor) for name, processor in unfused.items()})
         state = vars(module).pop(_STATE, None)
         if isinstance(state, _RoutedForward):
             state.layer = None  # if a later hook has wrapped it, it stays there and does nothing

@@ -4,8 +4,8 @@ import functools
 import inspect
 import logging
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class _CatchSdpa(TorchFunctionMode):
         self.caught = False
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not stock_sdpa:
+        if func is not stock_sdpa and func is not torch.nn.functional.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         self.caught = True
         return sdpa(self.layer, *args, **(kwargs or {}))
@@ -90,7 +90,19 @@ def _dispatcher(stock: Function, layer: Layer) -> Function:
     return dispatch_attention_fn
 
 
-def rebound(owner: type, layer: Layer) -> Function | None:
+class Rebound(NamedTuple):
+    call: Function
+    copied: tuple[tuple[Mapping[str, Any], str, object], ...]  # where each name that it uses came from, and its value
+
+    def is_current(self) -> bool:
+        """False once another library has patched one of them, which the copy would hide."""
+        for home, name, value in self.copied:  # noqa: SIM110 (a generator takes twice as long)
+            if home[name] is not value:
+                return False
+        return True
+
+
+def rebound(owner: type, layer: Layer) -> Rebound | None:
     """The fast route: a processor's own `__call__`, with Aule behind the two names that it calls attention by.
 
     The copy shares the original's code, so it stays right as diffusers changes. None if the processor is not
@@ -106,11 +118,16 @@ def rebound(owner: type, layer: Layer) -> Function | None:
     if any(names_used(getattr(helper, "__func__", helper)) & ATTENTION_NAMES for helper in helpers):
         return None
 
+    copied: list[tuple[Mapping[str, Any], str, object]] = [
+        (scope, name, scope[name]) for name in sorted(names & scope.keys())
+    ]
     # Without __name__, or torch.compile would look these names up in the real module.
     scope = {name: value for name, value in scope.items() if name != "__name__"}
     if "scaled_dot_product_attention" in names:
         if scope.get("F") is not torch.nn.functional:
             return None
+        functions = vars(torch.nn.functional)
+        copied += [(functions, name, functions[name]) for name in sorted(names & functions.keys() - ATTENTION_NAMES)]
         ours = {"scaled_dot_product_attention": functools.partial(sdpa, layer)}
         scope["F"] = types.SimpleNamespace(**(vars(torch.nn.functional) | ours))
     if "dispatch_attention_fn" in names:
@@ -119,4 +136,4 @@ def rebound(owner: type, layer: Layer) -> Function | None:
         scope["dispatch_attention_fn"] = _dispatcher(scope["dispatch_attention_fn"], layer)
     copy = types.FunctionType(call.__code__, scope, call.__name__, call.__defaults__, call.__closure__)
     copy.__kwdefaults__ = call.__kwdefaults__
-    return copy
+    return Rebound(copy, tuple(copied))

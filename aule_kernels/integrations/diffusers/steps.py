@@ -9,12 +9,26 @@ import torch
 from torch import nn
 
 from aule_kernels.core.errors import say_once
-from aule_kernels.core.scope import current_scope, set_exact
+from aule_kernels.core.scope import configured, current_scope, set_exact
 from aule_kernels.core.settings import NO_LAYER, Layer, resolve
 from aule_kernels.integrations.diffusers import diffusers_private
 
 _STATE = "_aule_steps"
 TRAINING_STEPS = 1000
+TIMESTEP_ROUNDING = 2**-7  # that of bf16
+
+
+def _position(scheduler: Any, timestep: Any) -> int:
+    """Models are given their timestep in many forms, some reversed, so the scheduler's own count comes first."""
+    for name in ("step_index", "begin_index"):  # the first is None until a step is done
+        if (index := getattr(scheduler, name, None)) is not None:
+            return int(index)
+    schedule, value = scheduler.timesteps.float().cpu(), float(torch.as_tensor(timestep).max())
+    for form in (value, value * TRAINING_STEPS):
+        distances = (schedule - form).abs()
+        if distances.min() <= abs(form) * TIMESTEP_ROUNDING:
+            return int(distances.argmin())
+    return 0
 
 
 class _StepWatcher:
@@ -35,14 +49,14 @@ class _StepWatcher:
         return vars(self) | {"pipe": None}  # a copy of the model is not part of the pipeline
 
     def progress(self, timestep: Any) -> float:
+        scheduler = getattr(self.pipe and self.pipe(), "scheduler", None)
+        if (schedule := getattr(scheduler, "timesteps", None)) is not None:
+            return _position(scheduler, timestep) / len(schedule)
         timestep = torch.as_tensor(timestep)
         value = float(timestep.max())
         if timestep.is_floating_point() and value <= 1:  # Flux and others divide it first
             value *= TRAINING_STEPS
-        schedule = getattr(getattr(self.pipe and self.pipe(), "scheduler", None), "timesteps", None)
-        if schedule is None:
-            return min(max(1 - value / TRAINING_STEPS, 0), 1)
-        return int((schedule.float() - value).abs().argmin()) / len(schedule)
+        return min(max(1 - value / TRAINING_STEPS, 0), 1)
 
     def _begin(self, timestep: Any) -> None:
         set_exact(False)
@@ -55,13 +69,13 @@ class _StepWatcher:
         timestep = args[self.position] if self.position < len(args) else kwargs.get("timestep")
         if not torch.compiler.is_compiling():
             self._begin(timestep)
-        elif self.breaks_graphs:
+        elif self.breaks_graphs or configured.limits_approximations:
             torch.compiler.disable(self._begin)(timestep)
 
     def after(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
             set_exact(False)
-        elif self.breaks_graphs:
+        elif self.breaks_graphs or configured.limits_approximations:
             torch.compiler.disable(set_exact)(False)
 
 

@@ -19,10 +19,10 @@ def _twin_class(owner: type, layer: Layer) -> type:
     @functools.wraps(stock)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if diffusers_private.scores_may_be_skipped():
-            return stock(self, *args, **kwargs)
-        if fast is not None:
-            return fast(self, *args, **kwargs)
-        return run_watched(name, layer, stock, self, *args, **kwargs)
+            return owner.__call__(self, *args, **kwargs)
+        if fast is not None and owner.__call__ is stock and fast.is_current():
+            return fast.call(self, *args, **kwargs)
+        return run_watched(name, layer, owner.__call__, self, *args, **kwargs)
 
     # diffusers drops every keyword that this signature lacks, and reads it anew on each call.
     call.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]

@@ -249,7 +249,7 @@ def _load(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT, tile: T
 
 def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Allocate:
     empty = allocator(problem.device, problem.dtype, shape, strides)
-    # Nobody has checked that the starts of a packed call cover every token.
+    # Tokens after the last sequence of a packed call belong to none, and no kernel writes them.
     return empty if problem.sequences is None else lambda: empty().zero_()
 
 
@@ -257,6 +257,10 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None 
     launch = _load("forward", problem, card, mode, tile)
     new_output, new_lse = _allocator(problem, problem.out_shape, problem.out_strides), lse_allocator(problem)
     wants_lse = problem.needs_lse or problem.needs_grad
+    if problem.sequences is not None:
+        new_lse = functools.partial(
+            torch.full, problem.out_shape[:3], -math.inf, dtype=torch.float32, device=problem.device
+        )
 
     def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         out, lse = new_output(), new_lse() if wants_lse else None

@@ -1,0 +1,72 @@
+"""The calls that no kernel may take, because it would drop what torch has attached to their tensors.
+
+Every entry point asks here. Such a call goes to the code that Aule replaced, or else to plain torch operations.
+"""
+
+import sys
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from aule_kernels.backends.base import Result
+from aule_kernels.core.problem import Options, Tensors, check_call
+from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.report import Call
+from aule_kernels.core.scope import count
+from aule_kernels.platform import torch_private
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_TRANSFORMED = "a kernel cannot run under vmap, grad or another transform"
+_ONNX = "ONNX has no operator for Aule's kernels"
+
+
+def _special(tensor: Tensor) -> str | None:
+    if tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided:
+        return "a kernel cannot read nested, sparse or meta tensors"
+    if torch_private.is_transformed(tensor):
+        return _TRANSFORMED
+    if unpack_dual(tensor).tangent is not None:
+        return "a kernel has no forward-mode derivative"
+    return None
+
+
+def _is_exporting_onnx() -> bool:
+    """Dynamo is asked first: it would guard on `sys.modules`, and ONNX export does not go through it."""
+    return not torch.compiler.is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def objection(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
+    """Why no kernel may take these, or None."""
+    if torch.compiler.is_compiling():
+        if torch_private.may_transform() or torch_private.may_have_tangents():
+            return _TRANSFORMED
+        return _ONNX if _is_exporting_onnx() else None
+    if (
+        type(query) is type(key) is type(value) is Tensor
+        and mask is None
+        and not (query.is_meta or query.is_nested or key.is_nested or query.is_sparse)
+        and not (torch_private.may_transform() or torch_private.may_have_tangents() or torch_private.is_tracing())
+    ):
+        return None
+    if _is_exporting_onnx():
+        return _ONNX
+    for tensor in (query, key, value) if mask is None else (query, key, value, mask):
+        if type(tensor) not in _ORDINARY:
+            return f"a kernel cannot read a {type(tensor).__name__}"
+        if reason := _special(tensor):
+            return reason
+    return None
+
+
+def count_passed_on(backend: str, kernel: str, reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        count(Call(backend, kernel, "a call that Aule's kernels do not take", (reason,)))
+
+
+def in_plain_torch(tensors: Tensors, options: Options, reason: str) -> Result:
+    """For an entry point that replaced nothing. It builds the whole score matrix."""
+    check_call(tensors, options)
+    out, lse = plain_attention(tensors, options, torch.promote_types(tensors.query.dtype, torch.float32))
+    count_passed_on("torch", "plain", reason)
+    return out.to(tensors.query.dtype), lse.float()

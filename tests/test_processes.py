@@ -1,0 +1,72 @@
+"""Interrupts, forks and suspension: whatever befalls one call, the next is right."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, seconds=120):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=seconds)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "Validation " not in done.stdout + done.stderr, done.stdout[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("backend", [pytest.param("triton", marks=pytest.mark.gpu), "vulkan", "cpu", "torch"])
+def test_interrupts_at_random_moments(backend, full):
+    count = 2000 if full else 200
+    assert f"{count} interrupts left" in python(ROOT / "tests/support/interrupt.py", backend, count, seconds=600)
+
+
+FORKING = """
+import os, sys, threading, torch, aule_kernels as aule
+torch.set_num_threads(1)
+query = torch.randn(1, 2, 64, 16)
+want = torch.nn.functional.scaled_dot_product_attention(query, query, query)
+
+def attend(backend):
+    with aule.configure(backend=backend), aule.record() as report:
+        torch.testing.assert_close(aule.flash_attention(query, query, query, False), want)
+    print(report, flush=True)
+
+def in_a_child(backend):
+    if (child := os.fork()) == 0:
+        attend(backend)
+        sys.exit()  # with Python's own teardown
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_child_that_is_forked_after_vulkan_falls_back_and_exits():
+    printed = python("-c", FORKING + "attend('vulkan'); in_a_child('vulkan'); attend('vulkan')")
+    assert printed.count("1 attention call: vulkan 1") == 2
+    assert "forked from one that had used Vulkan" in printed
+
+
+def test_a_child_that_is_forked_while_another_thread_decides():
+    deciding = """
+inside, forked = threading.Event(), threading.Event()
+
+def slow_attention(query, key, value, mask):
+    inside.set(), forked.wait()
+    return query
+
+thread = threading.Thread(target=lambda: aule.Host.attention(query, query, query, replaced=slow_attention))
+thread.start(), inside.wait()
+in_a_child("auto")
+forked.set()
+"""
+    assert "1 attention call" in python("-c", FORKING + deciding)
+
+
+def test_time_spent_suspended_is_not_held_against_a_check():
+    suspending = "import os, signal, time; parent = os.getppid(); os.kill(parent, signal.SIGSTOP); time.sleep(4)"
+    code = f"{suspending}; os.kill(parent, signal.SIGCONT); time.sleep(0.3); answer = 'done'"
+    assert python("-c", f"from aule_kernels.platform import child; print(child.run({code!r}, None, 3))") == "done\n"
