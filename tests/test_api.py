@@ -79,7 +79,9 @@ def test_a_new_length_in_every_call_needs_few_decisions_and_report_lines(monkeyp
     with aule.record() as report:
         for length in range(257, 512):
             seen = keys[:, :, :length]
-            torch.testing.assert_close(aule.scaled_dot_product_attention(query, seen, seen), torch_sdpa(query, seen, seen))
+            torch.testing.assert_close(
+                aule.scaled_dot_product_attention(query, seen, seen), torch_sdpa(query, seen, seen)
+            )
     assert (decide.call_count, len(report.shapes)) == (1, 255)
     assert str(report).splitlines()[21].split() == ["235", "x", "in", "235", "rarer", "shapes"]
 

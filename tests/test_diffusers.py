@@ -334,7 +334,9 @@ def schedulers():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("form", [lambda t: t, lambda t: t / 1000, lambda t: 1 - t / 1000], ids=["as is", "unit", "reversed"])
+@pytest.mark.parametrize(
+    "form", [lambda t: t, lambda t: t / 1000, lambda t: 1 - t / 1000], ids=["as is", "unit", "reversed"]
+)
 def test_every_scheduler_places_its_steps(form):
     names, misplaced = list(schedulers()), {}
     assert len(names) > 25 and {"EDMEulerScheduler", "FlowMatchEulerDiscreteScheduler", "PNDMScheduler"} <= set(names)
@@ -352,7 +354,9 @@ def test_every_scheduler_places_its_steps(form):
                 pipe.scheduler.step(sample + 1, timestep, sample)
             # With no count to ask, two calls at one timestep share the place of the first.
             counted = getattr(pipe.scheduler, "step_index", None) is not None
-            want = [index if counted else timesteps.tolist().index(each) for index, each in enumerate(timesteps.tolist())]
+            want = [
+                index if counted else timesteps.tolist().index(each) for index, each in enumerate(timesteps.tolist())
+            ]
             if places != want:
                 misplaced[name] = places
     assert misplaced == {}

@@ -262,6 +262,14 @@ def test_cpu_memory_is_linear():
     assert peak(20_480) < 11 * peak(2048)
 
 
+def test_a_mask_that_broadcasts_over_the_keys_stays_small_on_torch():
+    query, mask = normal(1, 1, 8192, 16), torch.rand(8192, 1) < 0.9
+    with aule.configure(backend="torch"), torch.profiler.profile(profile_memory=True) as profile:
+        out = aule.scaled_dot_product_attention(query, query, query, mask)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 8192**2
+    torch.testing.assert_close(out, torch_sdpa(query, query, query) * mask)
+
+
 def test_cpu_without_avx512_panels(monkeypatch):
     monkeypatch.setattr(fixed_max, "_recipe", lambda: fixed_max.Recipe(panels=False, base_two=False))
     tensors = normal(3, 1, 1, 1300, 40)

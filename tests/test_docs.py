@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import dataclasses
+import json
 import re
 import runpy
 from pathlib import Path
@@ -40,9 +41,25 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_charts_show_the_tables():
-    for name, drawing in runpy.run_path(str(ROOT / "scripts/build_charts.py"))["charts"]().items():
-        assert (ROOT / "docs/images" / name).read_text() == drawing
+def results(name):
+    return json.loads((ROOT / f"docs/results/{name}.json").read_bytes())["results"]
+
+
+def test_the_charts_show_the_results(tmp_path):
+    def words(chart):
+        return re.findall(r">([^<]+)</text>", chart.read_text())
+
+    runpy.run_path(str(ROOT / "scripts/build_charts.py"))["draw"](tmp_path)
+    for name in ("speed.svg", "quality.svg"):
+        assert words(ROOT / "docs/images" / name) == words(tmp_path / name) != []
+
+
+def test_the_tables_show_the_results():
+    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    for row in results("speed"):
+        assert re.search(rf"^\| {row['workload']} \|.* {row['ratio']:.2f} \|", page, re.MULTILINE), row["workload"]
+    for row in results("quality"):
+        assert f"| {row['precision']} | {row['sparsity']:g} | {row['ratio']:.2f} | {row['error']:.4f} |" in page
 
 
 def test_every_setting_is_documented():

@@ -200,7 +200,7 @@ def test_the_candidates_for_each_device(device, arch, order, monkeypatch):
     for module in (triton, triton.kernels):
         monkeypatch.setattr(module, "card_of", lambda device: Card(arch))
     problem = describe(inputs(torch.float16, 2048, 2048), Options(), False)
-    problem = dataclasses.replace(problem, device=torch.device(device))
+    problem = problem._replace(device=torch.device(device))
     assert list(dict.fromkeys(choice.backend for choice in routing.candidates(problem, aule.Settings()))) == order
 
 
@@ -224,7 +224,7 @@ def test_slices_are_capped(device):
             torch.empty(each.batch, each.heads, n, each.head_dim, device="meta") for n in (each.queries, each.keys)
         )
         tensors = Tensors(query, key, key)
-        problem = dataclasses.replace(describe(tensors, Options(), False), device=torch.device(device))
+        problem = describe(tensors, Options(), False)._replace(device=torch.device(device))
         sample = race.slice_of(problem, tensors)
         assert 4 * sample.query.numel() * sample.key.shape[2] < 1.3 * cap
         assert sample.key.shape[2] >= min(each.keys, 256)

@@ -175,12 +175,17 @@ def test_random_combinations(target, dtype, full):
         kv_heads, group, entries = draw(between(1, 2)), draw(between(1, 2)), draw(between(1, 3))
         lengths = [[draw(between(2, 150) | one_of(0, 1)) for _ in range(entries)] for _ in range(2)]
         is_packed = draw(one_of(False, True))
-        queries, keys = (sum(each) if is_packed else max(each) + 1 for each in lengths)
+        # Packed, these are the tokens after the last sequence. Otherwise they make the call lopsided.
+        spare = [draw(one_of(0, 0, 7, 140 if target.slow else 700)) for _ in range(2)]
+        queries, keys = (
+            (sum(own) if is_packed else max(own) + 1) + more for own, more in zip(lengths, spare, strict=True)
+        )
         shape = {"batch": 1 if is_packed else entries, "heads": kv_heads * group, "kv_heads": kv_heads}
         tensors = inputs(dtype, queries, keys, draw(one_of(16, 40)), **shape)
         options = {
             "causal": draw(one_of(False, True)),
             "window_left": draw(one_of(-1) | between(0, 80)),
+            "window_right": draw(one_of(-1, -1, 0, 30)),
             "softcap": draw(one_of(0.0, 4.0)),
             "dropout_p": draw(one_of(0.0, 0.2)),
             "bottom_right": is_packed or draw(one_of(False, True)),

@@ -125,7 +125,9 @@ def test_batched_gradients(backend):
         return torch.autograd.functional.jacobian(lambda x: attend(x, key, value).sum(-1), query, vectorize=True)
 
     with aule.configure(backend=backend, fallback=False):
-        assert_close(jacobian(lambda *tensors: aule.flash_attention(*tensors, False, return_lse=True)[0]), jacobian(plain))
+        assert_close(
+            jacobian(lambda *tensors: aule.flash_attention(*tensors, False, return_lse=True)[0]), jacobian(plain)
+        )
     assert routing._failures == {}
 
 

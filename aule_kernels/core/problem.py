@@ -1,6 +1,5 @@
 """An attention call: its tensors, its options, and the checked description that back ends plan from."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -47,8 +46,7 @@ class Options(NamedTuple):
     return_lse: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Mask:
+class Mask(NamedTuple):
     dtype: torch.dtype
     strides: Strides  # over (batch, heads, queries, keys); 0 where it broadcasts
     aligned: bool
@@ -59,8 +57,7 @@ class Mask:
         return self.dtype != torch.bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """Everything about a call but its data. A back end honours every field, or refuses.
 
     Query i sits at position p = i, or p = i + keys - queries if `bottom_right`. It sees the keys j

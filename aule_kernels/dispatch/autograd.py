@@ -55,7 +55,7 @@ def _plain_gradients(tensors: Tensors, options: Options, upstream: Upstream) -> 
             for each in tensors[:4]
         ]
         exact = torch.promote_types(tensors.query.dtype, torch.float32)
-        out, lse = plain_attention(tensors._replace(**dict(zip(Tensors._fields, leaves, strict=False))), options, exact)
+        out, lse = plain_attention(Tensors._make([*leaves, *tensors[4:]]), options, exact)
         results = [out.to(upstream.out.dtype), lse.float()][: 1 + (upstream.lse_grad is not None)]
     learned = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
     arrived = [each for each in (upstream.out_grad, upstream.lse_grad) if each is not None]

@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import sys
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.settings import Layer, make_layer
 from aule_kernels.dispatch.ops import attend
+from aule_kernels.integrations import transformers_models
 
 # Keywords that change the result and that we do not implement.
 _REFUSED = {
@@ -66,6 +66,7 @@ def _attention(
     # transformers leaves the mask out when it is the plain causal one, or hides nothing from a single query.
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     causal = bool(causal and mask is None and query.shape[2] > 1)
+    causal = causal and not transformers_models.is_written_for_eager(getattr(module, "config", None))
     if mask is not None and mask.ndim == 4:
         mask = mask[..., : key.shape[2]]
     if position_bias is not None:
@@ -83,48 +84,14 @@ def _attention(
     return out.transpose(1, 2).contiguous(), None
 
 
-def _does_its_own_attention(model_class: type) -> bool:
-    """Its module, or a base's, has attention layers and never asks transformers for an attention function."""
-    for owner in model_class.__mro__:
-        members = vars(sys.modules[owner.__module__]) if owner.__module__ in sys.modules else {}
-        own = [
-            name
-            for name, each in members.items()
-            if isinstance(each, type) and each.__module__ == owner.__module__ and issubclass(each, torch.nn.Module)
-        ]
-        if any("Attention" in name for name in own) and "ALL_ATTENTION_FUNCTIONS" not in members:
-            return True
-    return False
-
-
-def _refuse_unreachable_models(base: Any) -> None:
-    """Such a model would never call Aule, yet it would get Aule's kind of mask, and misread it."""
-    stock = base.get_correct_attn_implementation
-    if getattr(stock, "refuses_for_aule", False):
-        return
-
-    @functools.wraps(stock)
-    def get_correct_attn_implementation(model: Any, *args: Any, **kwargs: Any) -> Any:
-        chosen = stock(model, *args, **kwargs)
-        if chosen == "aule" and _does_its_own_attention(type(model)):
-            raise UnsupportedError(
-                f'{type(model).__name__} does its own attention, so attn_implementation="aule" cannot reach it. '
-                "Load it without that argument."
-            )
-        return chosen
-
-    get_correct_attn_implementation.refuses_for_aule = True  # type: ignore[attr-defined]
-    base.get_correct_attn_implementation = get_correct_attn_implementation
-
-
 def register_transformers(**settings: object) -> None:
     """Make `attn_implementation="aule"` available. Calling it again changes the settings."""
     try:
         from transformers import AttentionInterface, PreTrainedModel
-        from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+        from transformers.masking_utils import AttentionMaskInterface
     except ImportError as error:
         raise UnsupportedError(f"register_transformers needs transformers 5: {error}") from error
     AttentionInterface.register("aule", functools.partial(_attention, make_layer(settings)))
     # Without this, transformers would pass no mask at all.
-    AttentionMaskInterface.register("aule", sdpa_mask)
-    _refuse_unreachable_models(PreTrainedModel)
+    AttentionMaskInterface.register("aule", transformers_models.make_mask)
+    transformers_models.vet_at_load(PreTrainedModel)

@@ -48,7 +48,7 @@ stock_sdpa: Callable[..., Tensor] = _find("_C._nn.scaled_dot_product_attention",
 sdpa_choice: Callable[..., int] = _find("_fused_sdp_choice", lambda *_, **__: SDPBackend.MATH.value)
 
 set_grad_enabled: Callable[[bool], object] = _find("_C._set_grad_enabled", torch.set_grad_enabled)
-is_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)
+is_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 # Where this is true, callers ask about their own device.
 may_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)
 

@@ -3,7 +3,6 @@
 python compile_for.py ARCH [--full]. A process of its own: the tests' Triton is in interpreter mode.
 """
 
-import dataclasses
 import itertools
 import json
 import re
@@ -56,7 +55,7 @@ def portable_programs():
                 yield f"{kernel} {tile} {call}", dtype, plan.PROGRAMS[kernel](call, card, tile)
     if card.is_hopper:
         for changes in ({"value_dim": 32}, {"key_strides": (2**22, 128, 1024, 2)}):
-            call = dataclasses.replace(problem(torch.float16, 64, training=True), **changes)
+            call = problem(torch.float16, 64, training=True)._replace(**changes)
             for kernel, build in plan.PROGRAMS.items():
                 yield f"{kernel} {changes}", call.dtype, build(call, card, plan.choose_tile(kernel, call, card))
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)

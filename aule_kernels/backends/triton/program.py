@@ -140,7 +140,7 @@ def load_all(card: Card, device: torch.device, *programs: Program | None) -> lis
     """The launch of each program, or None for None. They compile side by side."""
 
     def load(program: Program | None) -> Launch | None:
-        return program and program.load(card, device)
+        return program.load(card, device) if program else None
 
     with ThreadPoolExecutor(thread_name_prefix="aule-compile") as threads:
         return list(threads.map(load, programs))

@@ -85,7 +85,7 @@ def _race(
     sample = race.slice_of(problem, tensors)
     geometry = describe(sample, Options(), problem.needs_grad)
     sizes = {name: getattr(geometry, name) for name in ("batch", "heads", "kv_heads", "queries", "keys", "mask")}
-    sliced = dataclasses.replace(problem, **sizes, slope_strides=geometry.slope_strides)
+    sliced = problem._replace(**sizes, slope_strides=geometry.slope_strides)
 
     @functools.cache
     def runner(choice: Choice) -> race.Runner:

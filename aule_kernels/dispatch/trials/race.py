@@ -24,6 +24,7 @@ _CPU_THREAD_SLICE_FLOPS = 4e9
 # A kernel is at full speed by this length. Beyond it, more heads fill a GPU better than longer ones do.
 _FULL_SPEED_LENGTH = 8192
 _LENGTH_STEP = 256
+_FEWEST_KEYS = 64  # one tile: with fewer, a call takes no less time
 
 ROUNDS = 7  # the first compiles
 RACE_SECONDS = 0.4
@@ -35,7 +36,7 @@ MARGIN = 1.03
 
 def key_of(choices: Sequence[Choice], problem: Problem, settings: Settings) -> cache.Key:
     """A class of shape spans a factor of two in each size."""
-    sizes = (problem.batch * problem.heads, problem.queries, problem.keys)
+    sizes = (problem.batch * problem.heads, problem.queries, max(problem.keys, _FEWEST_KEYS))
     heads, queries, keys = (1 << (size - 1).bit_length() for size in sizes)
     width = f"{problem.head_dim}" + f"/{problem.value_dim}" * (problem.value_dim != problem.head_dim)
     features = {

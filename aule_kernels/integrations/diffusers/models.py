@@ -60,7 +60,8 @@ class AuleProcessor(nn.Module):
 
 def _with_subclasses(owner: type) -> Iterator[type]:
     yield owner
-    for subclass in type.__subclasses__(owner):
+    subclasses: list[type] = type.__subclasses__(owner)
+    for subclass in subclasses:
         yield from _with_subclasses(subclass)
 
 

@@ -1,6 +1,5 @@
 """Scores from int8 products. The weights and values stay in 16 bits."""
 
-import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -42,8 +41,7 @@ def programs(problem: Problem) -> list[Program]:
 def quantised(problem: Problem) -> Problem:
     """Query and key are dense and padded. The query keeps its order of heads and rows, which the output follows."""
     query, key, _ = operands_of(problem)
-    return dataclasses.replace(
-        problem,
+    return problem._replace(
         head_dim=query.depth,
         query_strides=strides_like(query.strides, (*query.shape[:3], query.depth)),
         key_strides=dense_strides((*key.shape[:3], key.depth)),

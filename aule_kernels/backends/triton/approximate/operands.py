@@ -29,7 +29,7 @@ class Operand(NamedTuple):
     def layout(self) -> Layout:
         return layout(self.strides, self.dtype)
 
-    def program(self, kernel: Any, rows: int = ROWS, **others: Any) -> Program:
+    def program(self, kernel: Any, rows: int = ROWS, /, **others: Any) -> Program:
         """For a kernel that takes this tensor as `Tokens`, with a thread block for each `rows` of them."""
         batch, heads, length, width = self.shape
         own = {"Tokens": Pointer(self.dtype, self.aligned), "layout": self.layout, "heads": heads, "length": length}

@@ -5,7 +5,6 @@ and to one pooled key and value for each of the others. The pooled tokens go at 
 bias: the log of the block's size, or -inf for a block that is exact. Keys that fill no whole block join them.
 """
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -68,8 +67,7 @@ def listed(problem: Problem, geometry: Geometry, quantised: bool) -> Problem:
     """The call that the dense kernel gets."""
     query, key, value = _sorted(problem, geometry, quantised)
     bias = dense_strides((problem.batch, problem.heads, geometry.query_blocks, geometry.front))
-    return dataclasses.replace(
-        problem,
+    return problem._replace(
         keys=key.shape[2],
         head_dim=key.shape[3],
         query_strides=query.strides,
