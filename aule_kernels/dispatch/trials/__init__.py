@@ -1,7 +1,6 @@
 """Deciding on the user's own hardware: check each candidate, time them, and hold to the result."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
