@@ -17,7 +17,7 @@ from aule_kernels.core.scope import configure, record
 from aule_kernels.core.settings import Settings
 from aule_kernels.integrations.diffusers import AuleProcessor, disable, enable
 from aule_kernels.integrations.flash_attn import alias_flash_attn
-from aule_kernels.integrations.torch import install, uninstall
+from aule_kernels.integrations.torch import install, replacing_sdpa, uninstall
 from aule_kernels.integrations.transformers import register_transformers
 from aule_kernels.platform.system import VERSION
 
@@ -40,6 +40,7 @@ __all__ = [
     "print_backend_info",
     "record",
     "register_transformers",
+    "replacing_sdpa",
     "scaled_dot_product_attention",
     "uninstall",
 ]

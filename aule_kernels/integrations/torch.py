@@ -1,6 +1,8 @@
 """Route torch's own SDPA through Aule, for the whole process."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, Optional
 
 import torch
@@ -9,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
 from aule_kernels.api.sdpa import sdpa
-from aule_kernels.core.settings import Layer, make_layer
+from aule_kernels.core.settings import make_layer
 from aule_kernels.platform import forks
 from aule_kernels.platform.torch_private import stock_sdpa
 
@@ -31,23 +33,23 @@ def _scriptable(
 
 
 class _Installation:
-    def __init__(self, replaced: Callable[..., Any], layer: Layer) -> None:
-        self.replaced = replaced
-        self.layer: Layer | None = layer
+    def __init__(self, attend: Callable[..., Any]) -> None:
+        self.replaced = replaced = functional.scaled_dot_product_attention
+        self.attend: Callable[..., Any] | None = attend
 
         def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Any:
-            if self.layer is None:
+            if self.attend is None:
                 return replaced(*args, **kwargs)
             if not torch.compiler.is_compiling() and has_torch_function(given := (*args, *kwargs.values())):
                 return self._overridden(given, args, kwargs)
-            return sdpa(self.layer, *args, **kwargs)
+            return self.attend(*args, **kwargs)
 
         scaled_dot_product_attention.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]
-        self.function = scaled_dot_product_attention
+        functional.scaled_dot_product_attention = self.function = scaled_dot_product_attention
 
     def _overridden(self, given: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Tensor subclasses and torch's modes know the function by its identity."""
-        assert self.layer is not None
+        assert self.attend is not None
         if all(type(each) in (Tensor, torch.nn.Parameter) for each in given if isinstance(each, Tensor)):
             # A mode compares it with torch.nn.functional's, and then calls it again if it has no use for it.
             return handle_torch_function(self.function, given, *args, **kwargs)
@@ -56,13 +58,29 @@ class _Installation:
             named = functional.scaled_dot_product_attention
             try:
                 functional.scaled_dot_product_attention = stock_sdpa
-                return sdpa(self.layer, *args, **kwargs)
+                return self.attend(*args, **kwargs)
             finally:
                 functional.scaled_dot_product_attention = named
+
+    def undo(self) -> None:
+        """If another library has patched over it, that patch stays, and ours passes its calls on."""
+        self.attend = None
+        if functional.scaled_dot_product_attention is self.function:
+            functional.scaled_dot_product_attention = self.replaced
 
 
 _swapping = forks.lock(reentrant=True)
 _installed: list[_Installation] = []
+
+
+@contextlib.contextmanager
+def replacing_sdpa(attend: Callable[..., Any]) -> Iterator[None]:
+    """For a host: in this block, every thread's calls of torch's SDPA go to `attend(replaced, *args, **kwargs)`."""
+    installation = _Installation(functools.partial(attend, functional.scaled_dot_product_attention))
+    try:
+        yield
+    finally:
+        installation.undo()
 
 
 def install(**settings: object) -> None:
@@ -72,14 +90,10 @@ def install(**settings: object) -> None:
     """
     layer = make_layer(settings)
     uninstall()
-    _installed.append(_Installation(functional.scaled_dot_product_attention, layer))
-    functional.scaled_dot_product_attention = _installed[0].function
+    _installed.append(_Installation(functools.partial(sdpa, layer)))
 
 
 def uninstall() -> None:
     """Undo `install`. If another library has patched over it, that patch stays, and ours passes its calls on."""
     while _installed:
-        installation = _installed.pop()
-        installation.layer = None
-        if functional.scaled_dot_product_attention is installation.function:
-            functional.scaled_dot_product_attention = installation.replaced
+        _installed.pop().undo()

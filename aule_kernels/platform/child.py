@@ -12,11 +12,12 @@ from aule_kernels.platform.system import PACKAGE
 
 _MARK = "\naule's answer: "
 # The path goes in an argument, because Windows portable ComfyUI ignores PYTHONPATH. The exit skips the teardown.
-_FRAME = f"""
+_BEFORE = """
 import json, os, sys
-sys.path[:], names = json.loads(sys.argv[1]), {{"request": json.loads(sys.argv[3])}}
-exec(sys.argv[2], names)
-print({_MARK!r} + json.dumps(names.get("answer")), flush=True)
+sys.path[:], request, answer = json.loads(sys.argv[1]), json.loads(sys.argv[2]), None
+"""
+_AFTER = f"""
+print({_MARK!r} + json.dumps(answer), flush=True)
 os._exit(0)
 """
 # A Python error; SIGINT, SIGKILL and SIGTERM; and Windows's Ctrl+C. None of them is a driver's doing.
@@ -42,7 +43,7 @@ def run(code: str, request: object, seconds: float, while_waiting: Callable[[], 
     # ComfyUI loads this package without putting it on the path.
     home, path = str(PACKAGE.parent), list(map(str, sys.path))
     path = path if home in path else [home, *path]
-    command = [sys.executable, "-c", _FRAME, json.dumps(path), code, json.dumps(request)]
+    command = [sys.executable, "-c", _BEFORE + code + _AFTER, json.dumps(path), json.dumps(request)]
     # Counted in polls, and not by the clock, which runs on while the program is suspended.
     polls_left, hidden = seconds / POLL_SECONDS, getattr(subprocess, "CREATE_NO_WINDOW", 0)
     with tempfile.TemporaryFile() as output:
