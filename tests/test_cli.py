@@ -59,7 +59,7 @@ def test_bench(capfd):
 def test_bench_does_not_time_a_wrong_kernel(monkeypatch, capfd):
     forward = cpu.forward
     monkeypatch.setattr(cpu, "forward", lambda *call: (forward(*call)[0] * 1.001, None))
-    assert main(["bench", "sdxl_cross", "--device=cpu"]) == 1
+    assert main(["bench", "sdxl_cross", "--device=cpu", "--backend=cpu"]) == 1
     assert "sdxl_cross: Wrong result" in capfd.readouterr().out
 
 
@@ -71,7 +71,7 @@ def test_the_benchmark_models_are_the_real_size(name, billions):
 
 def test_bench_models(monkeypatch, capfd):
     monkeypatch.setitem(models.MODELS, "wan", (lambda _: FAMILIES["wan"](), torch.float32))
-    assert main(["bench", "--models", "wan", "--mode=eager", "--device=cpu"]) == 0
+    assert main(["bench", "--models", "wan", "--mode=eager", "--device=cpu", "--backend=cpu"]) == 0
     assert "cpu 4 (100%)" in capfd.readouterr().out
 
 

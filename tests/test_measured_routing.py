@@ -199,6 +199,7 @@ def test_the_candidates_for_each_device(device, arch, order, monkeypatch):
     monkeypatch.setattr(vulkan, "discover", lambda: (adapter,))
     for module in (triton, triton.kernels):
         monkeypatch.setattr(module, "card_of", lambda device: Card(arch))
+    monkeypatch.setattr(routing.tuned, "labels", lambda *_: set())  # which would ask for the card's name
     problem = describe(inputs(torch.float16, 2048, 2048), Options(), False)
     problem = problem._replace(device=torch.device(device))
     assert list(dict.fromkeys(choice.backend for choice in routing.candidates(problem, aule.Settings()))) == order

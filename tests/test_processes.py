@@ -39,8 +39,8 @@ def attend(backend):
 def in_a_child(backend):
     if (child := os.fork()) == 0:
         attend(backend)
-        sys.exit()  # with Python's own teardown
-    assert os.waitpid(child, 0)[1] == 0
+        sys.exit(7)  # with Python's own teardown
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 """
 
 

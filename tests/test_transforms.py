@@ -88,7 +88,7 @@ def test_transforms(attend, transform, backend):
 @every_entry_point
 @pytest.mark.parametrize("transform", ["grad", "jvp"])
 def test_compiled_transforms(attend, transform):
-    query, key, value, direction = operands()
+    query, key, value, direction = map(torch.clone, operands())  # torch cannot compile a jvp over views
 
     def derivative(attend):
         return lambda point: TRANSFORMS[transform](lambda x: x + attend(x, key, value), point, direction)

@@ -1,9 +1,12 @@
 """torch's scaled_dot_product_attention, in terms of the dispatcher."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from aule_kernels.api.arguments import number
 from aule_kernels.core import dropout
@@ -12,10 +15,27 @@ from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.settings import Layer
 from aule_kernels.dispatch import gate
 from aule_kernels.dispatch.ops import attend_past_gate
-from aule_kernels.platform import torch_private
+from aule_kernels.platform import forks, torch_private
 from aule_kernels.platform.torch_private import stock_sdpa
 
 _PLAIN = Options()
+_renaming = forks.lock(reentrant=True)
+
+
+def has_subclass(*given: object) -> bool:
+    return any(isinstance(each, Tensor) and type(each) not in (Tensor, torch.nn.Parameter) for each in given)
+
+
+@contextlib.contextmanager
+def stock_under_its_own_name() -> Iterator[None]:
+    """A tensor subclass knows SDPA by identity. It may have kept torch's function, or may look the name up now."""
+    with _renaming:
+        named = functional.scaled_dot_product_attention
+        try:
+            functional.scaled_dot_product_attention = stock_sdpa
+            yield
+        finally:
+            functional.scaled_dot_product_attention = named
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
@@ -80,7 +100,9 @@ def sdpa(
     enable_gqa: bool = False,
 ) -> Tensor:
     if reason := gate.objection(query, key, value, attn_mask):
-        out = stock_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        renames = not torch.compiler.is_compiling() and has_subclass(query, key, value, attn_mask)
+        with stock_under_its_own_name() if renames else contextlib.nullcontext():
+            out = stock_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         gate.count_passed_on("torch", "sdpa", reason)
         return out
     if torch_private.may_autocast() or query.is_mps:

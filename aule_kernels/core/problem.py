@@ -183,16 +183,17 @@ def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...], meaning:
         raise InputError(f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {meaning} = {shape}.")
 
 
-def _check_operand(name: str, tensor: Tensor, query: Tensor) -> None:
-    shape, dtype = tensor.shape, tensor.dtype
+def _check_operand(
+    name: str, shape: torch.Size, dtype: torch.dtype, query_shape: torch.Size, query_dtype: torch.dtype
+) -> None:
     if len(shape) != 4:
         raise InputError(f"{name} must be (batch, heads, length, head_dim), but has shape {tuple(shape)}.")
     if dtype not in DTYPES:
         raise InputError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}.")
-    if dtype != query.dtype:
-        raise InputError(f"{name} is {dtype}, but must match query's {query.dtype}.")
-    if shape[0] != query.shape[0]:
-        raise InputError(f"{name} has batch {shape[0]}, but must match query's {query.shape[0]}.")
+    if dtype != query_dtype:
+        raise InputError(f"{name} is {dtype}, but must match query's {query_dtype}.")
+    if shape[0] != query_shape[0]:
+        raise InputError(f"{name} has batch {shape[0]}, but must match query's {query_shape[0]}.")
     if shape[2] > MAX_LENGTH:
         raise InputError(f"{name} has length {shape[2]}, above the limit of {MAX_LENGTH}.")
     if shape[3] > MAX_HEAD_DIM:
@@ -200,16 +201,19 @@ def _check_operand(name: str, tensor: Tensor, query: Tensor) -> None:
 
 
 def _check_tensors(tensors: Tensors) -> None:
-    query, key, value, mask, slopes, query_starts, *_ = tensors
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        _check_operand(name, tensor, query)
-    for name, given in zip(tensors._fields, tensors, strict=True):
-        if given is not None and given.device != query.device:
-            raise InputError(f"{name} is on {given.device}, but must be on query's device, {query.device}.")
+    query, key, value, mask, slopes, query_starts, _, _ = tensors
+    # Text generation comes here for every token, so each attribute is read once.
+    query_shape, key_shape, value_shape, dtype, device = query.shape, key.shape, value.shape, query.dtype, query.device
+    _check_operand("query", query_shape, dtype, query_shape, dtype)
+    _check_operand("key", key_shape, key.dtype, query_shape, dtype)
+    _check_operand("value", value_shape, value.dtype, query_shape, dtype)
+    for index, given in enumerate(tensors):
+        if index and given is not None and given.device != device:
+            raise InputError(f"{tensors._fields[index]} is on {given.device}, but must be on query's device, {device}.")
 
-    batch, heads, queries, head_dim = query.shape
-    _, kv_heads, keys, key_dim = key.shape
-    _, value_heads, values, _ = value.shape
+    batch, heads, queries, head_dim = query_shape
+    _, kv_heads, keys, key_dim = key_shape
+    _, value_heads, values, _ = value_shape
     if head_dim == 0:
         raise InputError("query has head_dim 0, but it must be at least 1.")
     if key_dim != head_dim:

@@ -154,9 +154,14 @@ def environment() -> dict[str, Any]:
 
 def resolve(*layers: Layer) -> Settings:
     """Later layers win, and all of them win over the environment."""
-    values = dict(environment())
+    return _resolved(tuple(environment().items()), layers)
+
+
+@functools.lru_cache(256)
+def _resolved(variables: tuple[tuple[str, Any], ...], layers: tuple[Layer, ...]) -> Settings:
+    values = dict(variables)
     for layer in layers:
         values |= json.loads(layer)
     # A user must be able to escape a crashing driver without editing a workflow.
-    values |= {name: False for name in TOGGLES if environment().get(name) is False}
+    values |= {name: False for name, value in variables if name in TOGGLES and value is False}
     return Settings(**values)

@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
-from aule_kernels.api.sdpa import sdpa
+from aule_kernels.api.sdpa import has_subclass, sdpa, stock_under_its_own_name
 from aule_kernels.core.settings import make_layer
-from aule_kernels.platform import forks
-from aule_kernels.platform.torch_private import stock_sdpa
 
 
 def _scriptable(
@@ -50,17 +48,11 @@ class _Installation:
     def _overridden(self, given: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Tensor subclasses and torch's modes know the function by its identity."""
         assert self.attend is not None
-        if all(type(each) in (Tensor, torch.nn.Parameter) for each in given if isinstance(each, Tensor)):
-            # A mode compares it with torch.nn.functional's, and then calls it again if it has no use for it.
-            return handle_torch_function(self.function, given, *args, **kwargs)
-        # A subclass may have kept torch's function, or may look it up now. For this call, the two are the same.
-        with _swapping:
-            named = functional.scaled_dot_product_attention
-            try:
-                functional.scaled_dot_product_attention = stock_sdpa
+        if has_subclass(*given):
+            with stock_under_its_own_name():
                 return self.attend(*args, **kwargs)
-            finally:
-                functional.scaled_dot_product_attention = named
+        # A mode compares it with torch.nn.functional's, and then calls it again if it has no use for it.
+        return handle_torch_function(self.function, given, *args, **kwargs)
 
     def undo(self) -> None:
         """If another library has patched over it, that patch stays, and ours passes its calls on."""
@@ -69,7 +61,6 @@ class _Installation:
             functional.scaled_dot_product_attention = self.replaced
 
 
-_swapping = forks.lock(reentrant=True)
 _installed: list[_Installation] = []
 
 

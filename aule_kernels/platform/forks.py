@@ -1,5 +1,6 @@
 """A forked child has only the thread that forked, so a lock that another thread held would stay held for ever."""
 
+import ctypes
 import os
 import threading
 import weakref
@@ -22,6 +23,12 @@ def lock(reentrant: bool = False) -> Any:
     made = threading.RLock() if reentrant else threading.Lock()
     _locks.add(made)
     return made
+
+
+def skip_native_exit_handlers() -> None:
+    """Python's own teardown still runs. glibc calls the newest handler first, and passes it the exit status."""
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc["_exit"], None)
 
 
 @in_child

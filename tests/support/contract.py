@@ -243,7 +243,7 @@ def for_examples(count, test):
     @hypothesis.settings(max_examples=count)
     @hypothesis.given(strategies.data())
     def run(data):
-        torch.manual_seed(data.draw(strategies.integers(0, 999), "seed"))
+        torch.manual_seed(data.draw(strategies.integers(0, 999), label="seed"))
         test(data.draw)
 
     run()

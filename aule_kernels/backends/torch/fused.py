@@ -1,6 +1,7 @@
 """torch's own SDPA, for the calls where it does not build the whole score matrix."""
 
 import contextlib
+import functools
 import math
 
 import torch
@@ -56,29 +57,55 @@ def _is_small(problem: Problem) -> bool:
 
 def _needs_copy(problem: Problem) -> bool:
     """The fused kernels need unit steps along head_dim, and on a GPU, aligned rows that 32 bits can index."""
-    layouts = (problem.query_strides, problem.key_strides, problem.value_strides)
-    if any(strides[3] != 1 for strides in layouts):
+    layouts = query, key, value = problem.query_strides, problem.key_strides, problem.value_strides
+    row_steps = query[2], key[2], value[2]
+    if not query[3] == key[3] == value[3] == 1 or 0 in row_steps or max(row_steps) >= 2**24:
         return True
     if problem.device.type == "cpu":
-        return any(strides[2] == 0 or strides[2] >= 2**24 for strides in layouts)
-    outer = [stride for strides in layouts for stride in strides[:3]]
-    return (
-        not problem.aligned or any(stride % 8 or not stride for stride in outer) or max(s[2] for s in layouts) >= 2**24
-    )
+        return False
+    return not problem.aligned or any(stride % 8 or not stride for strides in layouts for stride in strides[:3])
 
 
-def _bias(mask: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+def _bias(mask: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     """An additive mask that is safe in every fused kernel, and the rows that see no key."""
     if mask.dtype == torch.bool:
         blind = ~mask.any(-1, keepdim=True)
-        bias = torch.zeros_like(mask, dtype=problem.dtype).masked_fill_(~(mask | blind), -math.inf)
+        bias = torch.zeros_like(mask, dtype=key.dtype).masked_fill_(~(mask | blind), -math.inf)
     else:
         blind = mask.amax(-1, keepdim=True) == -math.inf
-        bias = mask.to(problem.dtype)
-        if problem.dtype != torch.float16:
+        bias = mask.to(key.dtype)
+        if key.dtype != torch.float16:
             bias = torch.where(bias == -math.inf, bias, bias.clamp(min=LOWEST_BIAS))
         bias = bias.masked_fill(blind, 0)
-    return bias.expand(*bias.shape[:3], problem.keys).contiguous(), blind
+    return bias.expand(*bias.shape[:3], key.shape[2]).contiguous(), blind
+
+
+@functools.lru_cache(256)
+def _forward(causal: bool, scale: float | None, copy: bool, group: int, repeats: bool, masked: bool) -> Forward:
+    """The same for every length."""
+    grouped = group > 1 and not repeats
+
+    def forward(tensors: Tensors) -> Result:
+        query, key, value = tensors[:3]
+        if copy:
+            query, key, value = (t.clone(memory_format=torch.contiguous_format) for t in (query, key, value))
+        if repeats:
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        if tensors.mask is None:
+            return stock_sdpa(query, key, value, None, 0.0, causal, scale=scale, enable_gqa=grouped), None
+        bias, blind = _bias(compact(tensors.mask), key)
+        return stock_sdpa(query, key, value, bias, scale=scale, enable_gqa=grouped).masked_fill(blind, 0), None
+
+    # torch takes a microsecond to parse keywords, which a UNet's many small calls would feel.
+    bare = not (copy or causal or masked) and group == 1 and scale is None
+
+    def without_autocast(tensors: Tensors) -> Result:
+        if not may_autocast():
+            return (stock_sdpa(tensors[0], tensors[1], tensors[2]), None) if bare else forward(tensors)
+        with torch.autocast(tensors.query.device.type, enabled=False):
+            return forward(tensors)
+
+    return without_autocast
 
 
 class FusedKernel(Kernel):
@@ -89,54 +116,32 @@ class FusedKernel(Kernel):
     uses_autograd = True
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        mask, causal, trains = problem.mask, problem.causal, problem.needs_grad
         checks = {
             "it does not return the log-sum-exp": problem.needs_lse,
-            "it aligns causal masks top-left": problem.causal and problem.shift != 0,
-            "it takes a mask or causality, not both": problem.causal and problem.mask,
-            "it would round the mask": problem.mask and problem.mask.dtype not in (torch.bool, problem.dtype),
-            "its gradients vary between runs": problem.deterministic and problem.needs_grad,
-            "its 16-bit gradients on the CPU are coarse": problem.needs_grad
+            "it aligns causal masks top-left": causal and problem.shift != 0,
+            "it takes a mask or causality, not both": causal and mask,
+            "it would round the mask": mask and mask.dtype not in (torch.bool, problem.dtype),
+            "its gradients vary between runs": problem.deterministic and trains,
+            "its 16-bit gradients on the CPU are coarse": trains
             and problem.device.type == "cpu"
             and problem.dtype in HALF_DTYPES,
             # The fused kernels mask before they scale, and rebuild weights from a rounded log-sum-exp.
             "it needs a positive scale": problem.scale <= 0,
-            "its gradients go wrong under very negative masks": problem.needs_grad
-            and problem.mask
-            and problem.mask.additive,
+            "its gradients go wrong under very negative masks": trains and mask and mask.additive,
         }
         reasons = super().refusals(problem, settings) + [reason for reason, holds in checks.items() if holds]
         # The fused kernels need a mask with a column for each key.
-        widens_mask = problem.mask and problem.mask.strides[2] and not problem.mask.strides[3] and problem.keys > 1
+        widens_mask = mask and mask.strides[2] and not mask.strides[3] and problem.keys > 1
         if not (reasons or _is_small(problem) or (not widens_mask and _is_fused(problem, problem.heads))):
             reasons.append("it would build the whole score matrix")
         return reasons
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
-        causal, scale, copy = problem.causal, problem.scale, _needs_copy(problem)
-        grouped = problem.group > 1 and _is_fused(problem, problem.kv_heads)
-        repeats = 1 if grouped else problem.group
-
-        def forward(tensors: Tensors) -> Result:
-            query, key, value = tensors[:3]
-            if copy:
-                query, key, value = (t.clone(memory_format=torch.contiguous_format) for t in (query, key, value))
-            if repeats > 1:
-                key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-            if tensors.mask is None:
-                return stock_sdpa(query, key, value, None, 0.0, causal, scale=scale, enable_gqa=grouped), None
-            bias, blind = _bias(compact(tensors.mask), problem)
-            return stock_sdpa(query, key, value, bias, scale=scale, enable_gqa=grouped).masked_fill(blind, 0), None
-
-        # torch takes a microsecond to parse keywords, which a UNet's many small calls would feel.
-        bare = not (copy or causal or problem.mask) and problem.group == 1 and scale == problem.head_dim**-0.5
-
-        def without_autocast(tensors: Tensors) -> Result:
-            if not may_autocast():
-                return (stock_sdpa(tensors[0], tensors[1], tensors[2]), None) if bare else forward(tensors)
-            with torch.autocast(problem.device.type, enabled=False):
-                return forward(tensors)
-
-        return without_cudnn()(without_autocast) if _avoids_cudnn(problem) else without_autocast
+        scale, group = None if problem.scale == problem.head_dim**-0.5 else problem.scale, problem.group
+        repeats = group > 1 and not _is_fused(problem, problem.kv_heads)
+        forward = _forward(problem.causal, scale, _needs_copy(problem), group, repeats, problem.mask is not None)
+        return without_cudnn()(forward) if _avoids_cudnn(problem) else forward
 
     def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
         """For a compiled graph, which cannot keep torch's own record of the forward pass. So that runs again."""

@@ -38,6 +38,7 @@ def instance() -> Any:
     api.call("vkCreateInstance", info, ffi.NULL, handle)
     atexit.register(lib.vkDestroyInstance, handle[0], ffi.NULL)
     forks.in_child(lambda: atexit.unregister(lib.vkDestroyInstance))
+    forks.in_child(forks.skip_native_exit_handlers)  # Mesa's would wait for threads that stayed with the parent
     return handle[0]
 
 

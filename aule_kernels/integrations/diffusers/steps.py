@@ -10,7 +10,7 @@ from torch import nn
 
 from aule_kernels.core.errors import say_once
 from aule_kernels.core.scope import configured, current_scope, set_exact
-from aule_kernels.core.settings import NO_LAYER, Layer, resolve
+from aule_kernels.core.settings import Layer, resolve
 from aule_kernels.integrations.diffusers import diffusers_private
 
 _STATE = "_aule_steps"
@@ -24,11 +24,11 @@ def _position(scheduler: Any, timestep: Any) -> int:
         if (index := getattr(scheduler, name, None)) is not None:
             return int(index)
     schedule, value = scheduler.timesteps.float().cpu(), float(torch.as_tensor(timestep).max())
+    places = []
     for form in (value, value * TRAINING_STEPS):
         distances = (schedule - form).abs()
-        if distances.min() <= abs(form) * TIMESTEP_ROUNDING:
-            return int(distances.argmin())
-    return 0
+        places += [int(distances.argmin())] * bool(distances.min() <= abs(form) * TIMESTEP_ROUNDING)
+    return min(places, default=0)  # 1.0 can be the first step or the last, and an early one stays exact
 
 
 class _StepWatcher:
@@ -38,8 +38,7 @@ class _StepWatcher:
         self.position, self.layer = position, layer
         self.pipe = None if pipe is None else weakref.ref(pipe)
         settings = resolve(layer)
-        self.approximates = bool(settings.approximations)
-        self.breaks_graphs = self.approximates and settings.approximate_range != (0, 1)
+        self.breaks_graphs = bool(settings.approximations) and settings.approximate_range != (0, 1)
         self.handles = (
             model.register_forward_pre_hook(self.before, with_kwargs=True),
             model.register_forward_hook(self.after, always_call=True),
@@ -61,8 +60,7 @@ class _StepWatcher:
     def _begin(self, timestep: Any) -> None:
         set_exact(False)
         scope = current_scope()
-        as_enabled = scope.hosted == scope.configured == NO_LAYER  # resolving settings takes 0.1 ms
-        if timestep is not None and (self.approximates if as_enabled else scope.settings(self.layer).approximations):
+        if timestep is not None and scope.settings(self.layer).approximations:
             set_exact(scope.is_exact_at(self.progress(timestep), self.layer))
 
     def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
