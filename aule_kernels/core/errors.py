@@ -52,5 +52,7 @@ def say_once(level: int, message: str) -> None:
 
 def summarise(error: BaseException) -> str:
     """One line: compiler errors run to pages, and end with their cause."""
+    while type(error).__name__ == "CompilationError" and error.__cause__:  # Triton raises one for each caller
+        error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: {lines[-1][:200]}" if lines else type(error).__name__

@@ -126,7 +126,7 @@ def find_route(
     if (route := _routes.get(key)) is not None and (route.always_holds or route.holds_now()):
         return route
     problem = describe(tensors, options, training)
-    if q.is_cuda and _capturing(problem):  # not kept: the next eager call runs the trials
+    if _capturing(problem):  # not kept: the next eager call runs the trials
         settings = scope.settings(layer)
         choice = trials.decide_in_capture(problem, settings, replaced)
         return Route(problem, Decision.announced(problem, settings, choice))

@@ -59,6 +59,7 @@ def portable_programs():
             for kernel, build in plan.PROGRAMS.items():
                 yield f"{kernel} {changes}", call.dtype, build(call, card, plan.choose_tile(kernel, call, card))
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
+    extras = extras._replace(mask=problem(torch.float16, 64, mask="keys").mask)
     for kernel, build in plan.PROGRAMS.items() if full or card.is_hopper else ():
         yield f"{kernel} {extras}", torch.float16, build(extras, card, plan.choose_tile(kernel, extras, card))
 

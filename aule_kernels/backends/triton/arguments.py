@@ -117,3 +117,11 @@ def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
         return function(argument)
     items = [map_leaves(function, item) for item in argument]
     return type(argument)(*items) if hasattr(argument, "_fields") else tuple(items)
+
+
+def check_records(name: str, record: Any) -> None:
+    """Triton 3.6 loses the constants of an inner record, unless the outer one has a constant of its own too."""
+    if isinstance(record, tuple):
+        depths = {len(path) for path, leaf in leaves(record) if type_name(leaf) == "constexpr"}
+        if depths and 1 not in depths:
+            raise TypeError(f"{name} holds a record with a constant, so it needs a field that is None or a constant")

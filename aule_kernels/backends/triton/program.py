@@ -21,7 +21,16 @@ from triton.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
 from aule_kernels.backends.triton import cuda_driver, launch
-from aule_kernels.backends.triton.arguments import Path, Pointer, Wide, leaves, map_leaves, type_name, value_of
+from aule_kernels.backends.triton.arguments import (
+    Path,
+    Pointer,
+    Wide,
+    check_records,
+    leaves,
+    map_leaves,
+    type_name,
+    value_of,
+)
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.reassembly import reassembled
@@ -66,6 +75,8 @@ class Program:
         """The arguments, in the kernel's own order."""
         if wrong := set(self.arguments) ^ set(self.kernel.arg_names):
             raise TypeError(f"{self.kernel.__name__}'s parameters and its arguments differ in {sorted(wrong)}")
+        for name, argument in self.arguments.items():
+            check_records(name, argument)
         return {name: self.arguments[name] for name in self.kernel.arg_names}
 
     @functools.cached_property

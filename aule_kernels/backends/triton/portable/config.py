@@ -99,6 +99,7 @@ class Rule(NamedTuple):
     mask_layout: Layout | None
     slope_entry_stride: int | None
     slope_head_stride: int | None
+    absent: None = None  # see `check_records`
 
 
 # For 16-bit inputs, by padded head_dim. ROOMY is for Hopper, and TIGHT for cards with less shared memory.
