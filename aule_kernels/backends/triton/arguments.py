@@ -120,7 +120,7 @@ def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
 
 
 def check_records(name: str, record: Any) -> None:
-    """Triton 3.6 loses the constants of an inner record, unless the outer one has a constant of its own too."""
+    """When Triton 3.6 passes a record to a function, it loses an inner record's constants unless the outer has one."""
     if isinstance(record, tuple):
         depths = {len(path) for path, leaf in leaves(record) if type_name(leaf) == "constexpr"}
         if depths and 1 not in depths:

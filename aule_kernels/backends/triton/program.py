@@ -75,8 +75,6 @@ class Program:
         """The arguments, in the kernel's own order."""
         if wrong := set(self.arguments) ^ set(self.kernel.arg_names):
             raise TypeError(f"{self.kernel.__name__}'s parameters and its arguments differ in {sorted(wrong)}")
-        for name, argument in self.arguments.items():
-            check_records(name, argument)
         return {name: self.arguments[name] for name in self.kernel.arg_names}
 
     @functools.cached_property
@@ -120,6 +118,8 @@ class Program:
     def load(self, card: Card, device: torch.device) -> Launch:
         """The function that launches it on `device`'s current stream."""
         if card.is_interpreter:
+            for name, argument in self.arguments.items():  # the interpreter would run what cannot compile
+                check_records(name, argument)
             return self._interpret
         compiled = self.compile(card)
         metadata = compiled.metadata
