@@ -1,68 +1,37 @@
-"""The node that moves a ControlNet's attention onto Aule. ComfyUI does not pass it the model's attention hook."""
+"""The node that moves a ControlNet's attention onto Aule. A ControlNet runs outside its model."""
 
-import contextlib
-import inspect
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-import aule_kernels as aule
 from comfyui_aule import runs
-from comfyui_aule.override import KEY, Override
-from comfyui_aule.widgets import CATEGORY, last_widgets, make_host, settings_widgets
-
-_OPTIONS = "transformer_options"
-
-
-def _options_position(block: type[nn.Module]) -> int | None:
-    """Where a block's forward takes the options, or None if it does not."""
-    names = list(inspect.signature(block.forward).parameters)[1:]
-    if _OPTIONS in names:
-        return names.index(_OPTIONS)
-    return 2**31 if block.__name__ == "JointBlock" else None  # SD3's takes them through **kwargs
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost layers that take the options. They pass them down themselves."""
-    for child in module.children():
-        yield from _blocks(child) if _options_position(type(child)) is None else (child,)
+from comfyui_aule.coverage import Coverage
+from comfyui_aule.widgets import PatchNode, last_widgets, make_coverage, settings_widgets
 
 
 class _OnAule:
-    """Stands in for the network during one call. Its layers are shared with the unpatched ControlNet."""
+    """Stands in for the network during one call. `get_control` also runs the ControlNets that come before it."""
 
-    def __init__(self, network: nn.Module, host: aule.Host, override: Override) -> None:
-        self._network, self._host, self._override = network, host, override
+    def __init__(self, network: nn.Module, coverage: Coverage) -> None:
+        self._network, self._coverage = network, coverage
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._network, name)
 
-    def _add_override(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        position = _options_position(type(block))
-        if position is not None and position < len(args):
-            return (*args[:position], {**(args[position] or {}), KEY: self._override}, *args[position + 1 :]), kwargs
-        return args, {**kwargs, _OPTIONS: {**(kwargs.get(_OPTIONS) or {}), KEY: self._override}}
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._host.running(), contextlib.ExitStack() as hooks:
-            for block in _blocks(self._network):
-                hooks.enter_context(block.register_forward_pre_hook(self._add_override, with_kwargs=True))
+        with self._coverage.entered() as use:
             result = self._network(*args, **kwargs)
-        if not self._override.reached:
-            self._override.reached = True  # say it once
-            runs.log.warning("Aule: this ControlNet sent no attention calls, so Aule ControlNet Patch does nothing.")
+        if not use.backends:
+            runs.current().warn(f"{self._coverage.owner} did nothing: this ControlNet made no attention calls.")
         return result
 
 
-def _patched_class(stock: Any, host: aule.Host) -> type:
-    override = Override()
-
+def _patched_class(stock: Any, coverage: Coverage) -> type:
     def get_control(control: Any, *args: Any, **kwargs: Any) -> Any:
         network = control.control_model
-        control.control_model = _OnAule(network, host, override)
+        control.control_model = _OnAule(network, coverage)
         try:
-            return stock.get_control(control, *args, **kwargs)
+            return runs.in_its_context(stock.get_control, control, *args, **kwargs)
         finally:
             control.control_model = network
 
@@ -72,15 +41,14 @@ def _patched_class(stock: Any, host: aule.Host) -> type:
         duplicate.__class__ = type(control)
         return duplicate
 
-    return type(stock.__name__, (stock,), {"get_control": get_control, "copy": copy})
+    return type(stock.__name__, (stock,), {"get_control": get_control, "copy": copy, "aule_stock_class": stock})
 
 
-class AuleControlNetPatch:
+class AuleControlNetPatch(PatchNode):
+    TITLE = "Aule ControlNet Patch"
     DESCRIPTION = "Runs this ControlNet's attention on Aule's kernels. Put it before Apply ControlNet."
-    CATEGORY = CATEGORY
     RETURN_TYPES = ("CONTROL_NET",)
     OUTPUT_TOOLTIPS = ("The same ControlNet, with its attention on Aule.",)
-    FUNCTION = "patch"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -88,12 +56,10 @@ class AuleControlNetPatch:
         return {"required": {"control_net": control_net}, "optional": settings_widgets() | last_widgets()}
 
     def patch(self, control_net: Any, **settings: Any) -> tuple[Any]:
-        host = make_host(settings)
+        coverage = make_coverage(self.TITLE, settings)
         if not hasattr(control_net, "control_model"):
-            runs.log.warning("Aule: this adapter has no attention to patch, so Aule ControlNet Patch does nothing.")
+            runs.current().warn(f"{coverage.owner} does nothing: this adapter has no attention. You can remove it.")
             return (control_net,)
         clone = control_net.copy()
-        stock = getattr(clone, "aule_stock_class", type(clone))
-        clone.__class__ = _patched_class(stock, host)
-        type(clone).aule_stock_class = stock
+        clone.__class__ = _patched_class(getattr(clone, "aule_stock_class", type(clone)), coverage)
         return (clone,)

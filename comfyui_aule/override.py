@@ -1,23 +1,23 @@
-"""The adapter between ComfyUI's attention contract and Aule."""
+"""What Aule puts in ComfyUI's one slot for an attention override, around whatever another node put there."""
 
+import contextlib
 import functools
-import math
-from collections.abc import Callable
+import hashlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import aule_kernels as aule
+from comfyui_aule import adapter, runs
+from comfyui_aule.adapter import Attention
+from comfyui_aule.coverage import Coverage, here, take
 
 KEY = "optimized_attention_override"
-
-Attention = Callable[..., Tensor]
-
-
-def _by_head(tensor: Tensor, head_dim: int) -> Tensor:
-    """SD3 passes its values already split into heads, beside flat queries."""
-    return (tensor if tensor.ndim == 4 else tensor.unflatten(2, (-1, head_dim))).transpose(1, 2)
+# Overrides that only compute attention in another way, as KJNodes names them. No test of a few calls could show that:
+# others change the result only in some layers or steps.
+_PLAIN_ATTENTION = re.compile(r"attention_override_(sage|flash)")
 
 
 def name_of(function: Any) -> str:
@@ -25,60 +25,51 @@ def name_of(function: Any) -> str:
     return f"{named.__module__.replace(chr(92), '/').rsplit('/', 1)[-1]}.{named.__qualname__}"
 
 
+def _ingredients(given: object, seen: set[int]) -> Iterator[str]:
+    """What tells two closures of one name apart, such as the mode that each was made for."""
+    if isinstance(given, (str, int, float)):
+        yield repr(given)
+    elif callable(given) and id(given) not in seen:
+        seen.add(id(given))
+        yield name_of(given)
+        if code := getattr(given, "__code__", None):
+            yield f"{code.co_firstlineno} {code.co_code.hex()}"
+        for cell in getattr(given, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # it is empty
+                yield from _ingredients(cell.cell_contents, seen)
+
+
+def _racing_name(override: Attention) -> str | None:
+    if not _PLAIN_ATTENTION.fullmatch(name := getattr(override, "__name__", "")):
+        return None
+    return f"{name} {hashlib.sha256(' '.join(_ingredients(override, set())).encode()).hexdigest()[:6]}"
+
+
 class Override:
-    """What ComfyUI calls in place of its attention. `previous` is the override that was there before."""
+    """`other` keeps its effect: Aule runs where that calls on, or races it if it is known to be plain attention."""
 
-    def __init__(self, previous: Attention | None = None) -> None:
-        self.previous: Attention | None = previous.previous if isinstance(previous, Override) else previous
-        self.previous_name = self.previous and name_of(self.previous)
-        self.reached = False
+    def __init__(self, coverage: Coverage, other: Attention | None = None) -> None:
+        self.coverage = coverage
+        self.other: Attention | None = other.other if isinstance(other, Override) else other
+        self.racing_name = self.other and _racing_name(self.other)
 
-    def __call__(
-        self,
-        func: Attention,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        heads: int,
-        mask: Tensor | None = None,
-        attn_precision: torch.dtype | None = None,
-        skip_reshape: bool = False,
-        skip_output_reshape: bool = False,
-        **kwargs: Any,
-    ) -> Tensor:
+    def __call__(self, func: Attention, *args: Any, **kwargs: Any) -> Tensor:
         compiling = torch.compiler.is_compiling()
-        if not compiling:
-            self.reached = True
-        query, key, value = q, k, v
-        if not skip_reshape:
-            head_dim = q.shape[-1] // heads
-            query, key = _by_head(q, head_dim), _by_head(k, head_dim)
-            value = _by_head(v, v.shape[-1] // key.shape[1])
-        if key.shape[0] != query.shape[0]:  # one prompt for the whole batch
-            key, value = (tensor.expand(query.shape[0], -1, -1, -1) for tensor in (key, value))
-
-        def replaced(some_query: Tensor, some_key: Tensor, some_value: Tensor, some_mask: Tensor | None) -> Tensor:
-            """The whole call goes on just as it came. A slice, which is only timed, goes split into heads."""
-            whole = some_query.shape == query.shape and some_key.shape == key.shape
-            *operands, bias = (q, k, v, mask) if whole else (some_query, some_key, some_value, some_mask)
-            # ComfyUI's own functions disagree about bool masks, and agree about additive ones.
-            if bias is not None and bias.dtype == torch.bool:
-                bias = torch.zeros_like(bias, dtype=q.dtype).masked_fill_(~bias, -math.inf)
-            layout = {"skip_reshape": skip_reshape or not whole, "skip_output_reshape": skip_output_reshape}
-            attend = func if self.previous is None else functools.partial(self.previous, func)
-            count = heads if whole else some_query.shape[1]
-            out = attend(*operands, count, mask=bias, attn_precision=attn_precision, **layout, **kwargs)
-            return out if skip_output_reshape else _by_head(out, out.shape[-1] // count)
-
-        # attn_precision asks for fp32 scores, which is what our kernels compute anyway.
-        out = aule.Host.attention(
-            query,
-            key,
-            value,
-            mask=mask[:, None] if mask is not None and mask.ndim == 3 else mask,
-            scale=kwargs.get("scale"),
-            may_quantise=kwargs.get("low_precision_attention", True) is not False,
-            replaced=None if compiling else replaced,
-            replaced_name="" if compiling else self.previous_name or getattr(func, "__name__", "attention"),
-        )
-        return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+        if not compiling and here.use is None:  # checkpointing repeats a layer after its model has returned
+            with self.coverage.entered():
+                return self(func, *args, **kwargs)
+        stock = func if compiling else getattr(func, "aule_stock", func)
+        name = "" if compiling else getattr(stock, "__name__", "attention")
+        if self.other is None:
+            return take(adapter.comfyui_attention, stock, name, *args, **kwargs)
+        if self.racing_name:
+            rival = functools.partial(self.other, stock)
+            return take(adapter.comfyui_attention, rival, self.racing_name, *args, **kwargs)
+        on_aule = functools.partial(take, adapter.comfyui_attention, stock, name)
+        if compiling:
+            return self.other(on_aule, *args, **kwargs)
+        before, out = here.calls, self.other(functools.update_wrapper(on_aule, stock), *args, **kwargs)
+        if here.calls == before:
+            reason = f"another node's attention ({name_of(self.other)}) ran them. To use Aule, bypass that node"
+            runs.current().bypassed[reason] += 1
+        return out

@@ -5,8 +5,12 @@ from typing import Any
 import comfy.model_management
 
 import aule_kernels as aule
+from comfyui_aule import runs
+from comfyui_aule.coverage import Coverage
 
 CATEGORY = "Aule"
+TOGGLES = ("triton", "vulkan", "cpu", "triton_hopper", "vulkan_matrix", "fp16_sums")
+VULKAN_WIDEST = 256  # of the heads that a shader takes
 
 _TOOLTIPS = {
     "backend": "Which back end to try first. auto suits nearly everyone.",
@@ -25,27 +29,38 @@ def settings_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
     defaults = aule.Settings()
     kinds: dict[str, tuple[Any, dict[str, Any]]] = {
         "backend": (["auto", "triton", "vulkan", "cpu", "torch"], {}),
-        "vulkan_max_head_dim": ("INT", {"min": 0, "max": 512, "step": 8}),
+        "vulkan_max_head_dim": ("INT", {"min": 0, "max": VULKAN_WIDEST, "step": 8}),
         "vulkan_device": ("STRING", {}),
     }
     widgets = {}
     for name, tooltip in _TOOLTIPS.items():
         kind, limits = kinds.get(name, ("BOOLEAN", {}))
         widgets[name] = (kind, {"default": getattr(defaults, name), "tooltip": tooltip, **limits})
+        widgets[name][1]["advanced"] = name != "backend"
     return widgets
 
 
 def approximation_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
     start, end = aule.Settings().approximate_range
 
-    def share(default: float, tooltip: str, most: float = 1.0) -> tuple[str, dict[str, Any]]:
-        return "FLOAT", {"default": default, "min": 0.0, "max": most, "step": 0.05, "tooltip": tooltip}
+    def share(default: float, tooltip: str, most: float = 1.0, advanced: bool = True) -> tuple[str, dict[str, Any]]:
+        return "FLOAT", {
+            "default": default,
+            "min": 0.0,
+            "max": most,
+            "step": 0.05,
+            "tooltip": tooltip,
+            "advanced": advanced,
+        }
 
     precision = "int8 is faster on long sequences, for a very small error. It needs the Triton back end."
     return {
         "precision": (["exact", "int8"], {"default": "exact", "tooltip": precision}),
         "sparsity": share(
-            0.0, "For video: the share of attention to summarise. 0 is exact; try 0.8. Needs Triton.", 0.95
+            0.0,
+            "For video: the share of attention to summarise. 0 is exact; try 0.8. Needs Triton.",
+            0.95,
+            advanced=False,
         ),
         "approximate_start": share(start, "int8 and sparsity start this far into the run. Earlier steps stay exact."),
         "approximate_end": share(end, "int8 and sparsity stop this far into the run."),
@@ -57,19 +72,41 @@ def last_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
     finite = "For a black picture: find the first NaN, redo that call in fp32, and report its cause. A little slower."
     sums = "Allow the kernel that sums short spans in fp16. It is as accurate, and runs on GeForce cards where it wins."
     return {
-        "check_finite": ("BOOLEAN", {"default": False, "tooltip": finite}),
-        "fp16_sums": ("BOOLEAN", {"default": True, "tooltip": sums}),
+        "check_finite": ("BOOLEAN", {"default": False, "tooltip": finite, "advanced": True}),
+        "fp16_sums": ("BOOLEAN", {"default": True, "tooltip": sums, "advanced": True}),
     }
 
 
-def make_host(widgets: dict[str, Any]) -> aule.Host:
-    settings = dict(widgets)
+class VulkanLimit:
+    @classmethod
+    def VALIDATE_INPUTS(cls, vulkan_max_head_dim: object = None) -> bool:
+        """Naming it turns off ComfyUI's check of its range. Saved workflows may hold up to 512, which does no harm."""
+        return True
+
+
+class PatchNode(VulkanLimit):
+    CATEGORY = CATEGORY
+    FUNCTION = "patch"
+
+
+def _warn_of_a_wrong_device(owner: runs.Owner, host: aule.Host) -> None:
+    with host.running() as settings:
+        reason = aule.get_backend_info()["vulkan"]["reason"] if settings.vulkan_device else None
+    if reason and reason.startswith("vulkan_device"):
+        runs.current().warn(f"{owner} cannot use Vulkan: its {reason}. Correct that widget, or empty it.")
+
+
+def make_coverage(title: str, widgets: dict[str, Any]) -> Coverage:
+    """For the node that is running."""
+    owner, settings = runs.Owner(title, runs.current().node_id or None), dict(widgets)
     if settings.keys() & {"approximate_start", "approximate_end"}:
         start, end = aule.Settings().approximate_range
         start, end = settings.pop("approximate_start", start), settings.pop("approximate_end", end)
         if start > end:
             raise aule.AuleError(
-                f"approximate_start ({start}) is after approximate_end ({end}). Lower it, or swap them."
+                f"{owner}: approximate_start ({start}) is after approximate_end ({end}). Lower it, or swap them."
             )
         settings["approximate_range"] = (start, end)
-    return aule.Host(cancel=comfy.model_management.throw_exception_if_processing_interrupted, **settings)
+    host = aule.Host(cancel=comfy.model_management.throw_exception_if_processing_interrupted, **settings)
+    _warn_of_a_wrong_device(owner, host)
+    return Coverage(host, owner)

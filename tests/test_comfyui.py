@@ -31,6 +31,7 @@ class Scene:
 
     def __init__(self, server, family="sd15", pixels=128):
         self.server, self.family, self.pixels, self.seed = server, family, pixels, next(_seeds)
+        self.cfg = 1.0
 
     def start(self):
         self.graph = graph = Graph()
@@ -49,7 +50,7 @@ class Scene:
         return graph
 
     def sample(self, model):
-        fixed = {"steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+        fixed = {"steps": 2, "cfg": self.cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
         links = {"positive": self.prompt, "negative": self.prompt, "latent_image": self.latent}
         return self.graph.KSampler(model=model, seed=self.seed, **links, **fixed)
 
@@ -78,7 +79,7 @@ def error(got, want):
 
 
 def test_a_plain_clone_draws_a_picture(tmp_path):
-    with serve(tmp_path, hidden=OPTIONAL) as bare:
+    with serve(tmp_path, hidden=OPTIONAL, clones=("aule", "aule-copy")) as bare:
         bare.run({"1": {"class_type": "Instrument", "inputs": {}}})
         scene = Scene(bare)
         graph = scene.start()
@@ -92,6 +93,22 @@ def test_a_plain_clone_draws_a_picture(tmp_path):
     assert error(got, want) < TOLERANCE
     assert Image.open(next((tmp_path / "output").glob("aule*.png"))).size == (128, 128)
     assert "pip install vulkan" in missing
+    assert re.search("the copy in .*aule.* is not used", bare.log)
+
+
+def test_a_server_is_switched_on_by_its_environment(tmp_path):
+    with serve(tmp_path, AULE_EVERY_WORKFLOW=" On", AULE_BACKEND="cpu") as switched:
+        switched.run({"1": {"class_type": "Instrument", "inputs": {}}})
+        scene = Scene(switched, pixels=64)
+        graph = scene.start()
+        network = graph.ControlNetLoader(control_net_name="tiny_controlnet.safetensors")
+        hint = graph.EmptyImage(width=64, height=64, batch_size=1, color=0x336699)
+        scene.prompt = graph.ControlNetApply(conditioning=scene.prompt, control_net=network, image=hint, strength=1)
+        picture = graph.VAEDecode(samples=scene.sample(scene.model), vae=scene.vae)
+        _, calls, report = scene.finish(graph.VAEEncode(pixels=picture, vae=scene.vae))
+        assert calls == 28 + 12 + 2  # and none of the text encoder's
+        assert re.search(r"KSampler #\d+: 40 attention calls: cpu 40", report)
+        assert "28 attention calls: torch 28" in scene.run(patch(backend="torch"))[2]
 
 
 def test_install_py_never_fails(tmp_path):
@@ -146,27 +163,90 @@ def test_sd15_splits_between_vulkan_and_the_fallback(server):
     assert error(got, scene.run()[0]) < TOLERANCE
 
 
+HALVING = ("ForeignOverride", {"kind": "halving"})
+
+
 def test_calls_that_we_do_not_take_go_to_the_attention_that_we_replaced(server):
     scene = Scene(server, "flux")
-    foreign = ("ForeignOverride", {})
-    got, calls, report = scene.run(foreign, patch(), patch(cpu=False))
+    got, calls, report = scene.run(patch(), patch(cpu=False))
     assert calls == 0
     assert "4 attention calls: host 4" in report
-    assert torch.equal(got, scene.run(foreign)[0])
+    assert torch.equal(got, scene.run()[0])
+
+
+@pytest.mark.parametrize("steps", [(HALVING, patch()), (patch(), HALVING)], ids=["earlier", "later"])
+def test_another_override_keeps_its_effect_with_aule_inside_it(server, steps):
+    scene = Scene(server, "flux")
+    got, calls, _ = scene.run(*steps)
+    assert calls == 4
+    assert error(got, scene.run(HALVING)[0]) < TOLERANCE
     assert error(got, scene.run()[0]) > 10 * TOLERANCE
 
 
-def test_a_displaced_patch_warns_and_names_the_culprit(server):
-    report = Scene(server, "flux").run(patch(), ("ForeignOverride", {}))[2]
-    assert "WARNING: the patch did nothing, because a later node replaced it" in report
-    assert "halving_attention" in report
-    assert "a later node replaced it" in server.log
+def test_an_override_that_does_not_call_on_is_kept_counted_and_named(server):
+    scene, own = Scene(server, "flux"), ("ForeignOverride", {"kind": "own"})
+    got, _, report = scene.run(own, patch())
+    assert re.search(r"WARNING: Aule Attention Patch #\d+ did nothing", report)
+    assert "4 x another node's attention (probe_nodes.own_attention) ran them" in report
+    assert torch.equal(got, scene.run(own)[0])
 
 
-def test_a_cached_run_is_not_reported_as_a_new_one(server):
+def test_two_plain_overrides_of_one_name_are_raced_apart(server):
     scene = Scene(server, "flux")
-    assert "cpu 4" in scene.run(patch())[2]
-    assert "No attention ran in this run" in scene.run(patch())[2]
+    for mode in ("int8", "fp8"):
+        scene.run(("ForeignOverride", {"kind": mode}), patch(backend="auto"))
+    subjects = [json.loads(path.read_text())["subject"] for path in server.base.glob("cache/*/*.json")]
+    assert len({*re.findall(r"attention_override_sage \w+", " ".join(subjects))}) == 2
+
+
+def test_replaced_layers_that_drop_the_hook_are_reached(server):
+    scene, replacing = Scene(server), ("ReplacedCrossAttention", {})
+    got, calls, report = scene.run(replacing, patch())
+    assert calls == 28 and "went round" not in report
+    assert error(got, scene.run(replacing)[0]) < TOLERANCE
+
+
+def test_attention_by_hand_is_counted(server):
+    scene = Scene(server)
+    scene.cfg = 2.0
+    report = scene.run(("SelfAttentionGuidance", {"scale": 0.5, "blur_sigma": 2.0}), patch())[2]
+    assert re.search(r"went round Aule:\n +4 x their layer computes attention by hand", report)
+
+
+def test_the_switch_covers_a_pack_with_a_model_of_its_own(server):
+    def run():
+        scene = Scene(server)
+        return scene.finish(scene.start().WrapperSampler(seed=scene.seed))
+
+    server.request("/settings/Aule.EveryWorkflow", True)
+    try:
+        got, calls, report = run()
+    finally:
+        server.request("/settings/Aule.EveryWorkflow", False)
+    want, later_calls, _ = run()
+    assert calls and not later_calls
+    assert re.search(r"WrapperSampler #\d+: 3 attention calls", report)
+    assert error(got, want) < TOLERANCE
+
+
+def test_a_cached_run_is_marked_as_reused_and_is_the_right_one(server):
+    scene = Scene(server, "flux")
+    assert "reused" not in scene.run(patch())[2]
+    scene.run(patch(backend="torch"))
+    assert "(reused from an earlier run): 4 attention calls: cpu 4" in scene.run(patch())[2]
+
+
+def test_the_report_names_a_second_sampler_that_is_not_patched(server):
+    scene = Scene(server, "flux")
+    graph = scene.start()
+    scene.latent = scene.sample(graph.AuleAttentionPatch(model=scene.model))
+    second = scene.sample(scene.model)
+    assert f"KSampler #{second[0]}: Its model ran without Aule" in scene.finish(second)[2]
+
+
+def test_a_wrong_vulkan_device_is_pointed_out_under_auto(server):
+    report = Scene(server, "flux").run(patch(backend="auto", vulkan_device="Voodoo", vulkan_max_head_dim=512))[2]
+    assert re.search(r"Aule Attention Patch #\d+ cannot use Vulkan: its vulkan_device 'Voodoo' matches none", report)
 
 
 def test_two_models_with_different_settings(server):
@@ -207,33 +287,38 @@ def test_a_compiled_model_follows_the_patch(server):
 def test_controlnet(server):
     scene = Scene(server)
 
-    def run(*patches):
+    def run(*patches, with_model=True):
         graph = scene.start()
         loaded = graph.ControlNetLoader(control_net_name="tiny_controlnet.safetensors")
         hint = graph.EmptyImage(width=128, height=128, batch_size=1, color=0x336699)
         for is_patched in patches:
             network = graph.AuleControlNetPatch(control_net=loaded, backend="cpu") if is_patched else loaded
             scene.prompt = graph.ControlNetApply(conditioning=scene.prompt, control_net=network, image=hint, strength=1)
-        return scene.finish(scene.sample(graph.AuleAttentionPatch(model=scene.model, backend="cpu")))
+        model = graph.AuleAttentionPatch(model=scene.model, backend="cpu") if with_model else scene.model
+        return scene.finish(scene.sample(model))
 
     (got, calls, report), (want, stock_calls, _) = run(True), run(False)
     assert (calls, stock_calls) == (40, 28)
     assert "40 attention calls" in report
     assert error(got, want) < TOLERANCE
     assert run(False, True)[1] == 40
+    alone = run(True, with_model=False)[2]
+    assert "12 attention calls: cpu 12" in alone and "WARNING" not in alone
 
 
 def test_vae(server):
     scene = Scene(server, pixels=64)
 
-    def run(is_patched):
+    def run(backend):
         graph = scene.start()
-        vae = graph.AuleVAEPatch(vae=scene.vae) if is_patched else scene.vae
+        vae = graph.AuleVAEPatch(vae=scene.vae, backend=backend) if backend else scene.vae
         picture = graph.VAEDecode(samples=scene.sample(scene.model), vae=vae)
         return scene.finish(graph.VAEEncode(pixels=picture, vae=vae))
 
-    (got, calls, report), (want, stock_calls, _) = run(True), run(False)
+    (got, calls, report), (want, stock_calls, _) = run("cpu"), run(None)
     assert (calls, stock_calls) == (2, 0)
+    assert error(run("auto")[0], want) < TOLERANCE
+    assert any("host/normal_attention" in path.read_text() for path in server.base.glob("cache/*/*.json"))
     assert report.count("1 heads of 512") == 2
     assert error(got, want) < TOLERANCE
 
@@ -241,14 +326,17 @@ def test_vae(server):
 def test_compare(server):
     scene = Scene(server, pixels=64)
     graph = scene.start()
-    model = graph.AuleAttentionPatch(model=scene.model)
+    model = graph.AuleAttentionPatch(model=scene.model, cpu=False)
     compare = graph.AuleAttentionCompare(model=model, conditioning=scene.prompt, latent=scene.latent)
     graph.SaveImage(images=compare, filename_prefix="chart")
     graph.Probe(value=compare)
-    rows = {line.split()[0]: line for line in server.run(graph)[compare[0]]["text"][0].splitlines()[1:]}
-    assert list(rows) == ["stock", "vulkan", "cpu", "torch"]
-    assert "vulkan 6" in rows["vulkan"]
-    assert all(float(line.split("MiB")[1].split()[0]) < TOLERANCE for line in rows.values())
+    table, verdict = server.run(graph)[compare[0]]["text"][0].split("\n\n")
+    rows = {cells[0]: cells for line in table.splitlines()[1:] if len(cells := re.split("  +", line)) > 1}
+    assert list(rows) == ["stock", "auto", "vulkan", "vulkan 256", "torch"]
+    assert "vulkan 6" in rows["vulkan"][3] and rows["vulkan 256"][3] == "vulkan 14"
+    assert all(float(cells[2]) < TOLERANCE for cells in rows.values())
+    assert "No cpu row: switched off" in table and "No int8 row: the triton back end cannot" in table
+    assert verdict.startswith("Verdict: ") and "MiB" not in table
     assert len(Image.open(next((server.base / "output").glob("chart*.png"))).getcolors(2**16)) > 3
 
 
@@ -279,6 +367,7 @@ def test_a_refusal_says_why(server):
     graph.Probe(value=scene.sample(graph.AuleAttentionPatch(model=scene.model, backend="vulkan", fallback=False)))
     message = server.result(server.queue(graph))["status"]["messages"][-1][1]["exception_message"]
     assert "head_dim 128 is above vulkan_max_head_dim (64)" in message
+    assert re.match(r"Aule Attention Patch #\d+ has fallback off.*Turn its fallback widget on", message)
 
 
 def test_every_node_has_tooltips_and_a_help_page(server):

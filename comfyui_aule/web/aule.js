@@ -1,30 +1,87 @@
-// Shows the text of the report and compare nodes on the canvas.
+// The switch in the settings panel, and the text that Aule's nodes show after a run.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
+const PATCHES = ["AuleAttentionPatch", "AuleVAEPatch", "AuleControlNetPatch"];
 const PLACEHOLDERS = {
   AuleAttentionReport: "Run the workflow to see which back ends ran.",
   AuleAttentionCompare: "Run the workflow to compare the back ends.",
+  ...Object.fromEntries(PATCHES.map((kind) => [kind, "Run the workflow to see what ran."])),
 };
+const RUN_EVENTS = ["execution_start", "execution_success", "execution_error", "execution_interrupted", "status"];
+
+// A warning is marked by its border, so that its text keeps the theme's own contrast.
+const STYLE = `
+  textarea.aule-text { font: 12px monospace; width: 100%; height: 100%; }
+  textarea.aule-line { font: 12px sans-serif; }
+  textarea.aule-warning { border-left: 4px solid #e08a1e !important; }
+  .node-help-content table td:first-child code { white-space: nowrap; }
+`;
+
+const views = new WeakMap();
+let latestRequest = 0;
+
+// In a prompt, a node inside a subgraph has an id such as "12:3".
+function* nodesById(graph, prefix = "") {
+  for (const node of graph.nodes) {
+    yield [prefix + node.id, node];
+    if (node.subgraph) yield* nodesById(node.subgraph, `${prefix}${node.id}:`);
+  }
+}
+
+// The server knows which workflow each run came from, so a text never lands in another tab's workflow.
+async function refresh() {
+  const request = ++latestRequest;
+  const graph = app.rootGraph ?? app.graph;
+  const response = await api.fetchApi(`/aule/texts?workflow=${encodeURIComponent(graph.id)}`);
+  const texts = response.ok ? await response.json() : {};
+  if (request !== latestRequest) return texts;
+  for (const [id, node] of nodesById(graph)) {
+    const view = views.get(node);
+    if (!view) continue;
+    view.value = texts[id] ?? "";
+    view.classList.toggle("aule-warning", view.value.includes("WARNING"));
+  }
+  return texts;
+}
+
+// A workflow with no Aule node has nowhere else to show what the switch did.
+async function announceSwitch() {
+  const detail = (await refresh()).switch;
+  if (detail) app.extensionManager.toast.add({ severity: "info", summary: "Aule", detail, life: 6000 });
+}
 
 app.registerExtension({
-  name: "aule.text",
+  name: "aule",
+  settings: [
+    {
+      id: "Aule.EveryWorkflow",
+      category: ["Aule", "Attention", "Every workflow"],
+      name: "Use Aule for every workflow",
+      tooltip: "Runs every model, VAE and ControlNet on Aule, with exact results. An Aule node in a workflow overrides it.",
+      type: "boolean",
+      defaultValue: false,
+    },
+  ],
+  setup() {
+    document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
+    for (const event of RUN_EVENTS) api.addEventListener(event, refresh);
+    api.addEventListener("execution_success", announceSwitch);
+  },
+  afterConfigureGraph() {
+    refresh();
+  },
   nodeCreated(node) {
     const placeholder = PLACEHOLDERS[node.comfyClass];
     if (!placeholder) return;
 
-    const view = document.createElement("textarea");
-    Object.assign(view, { className: "comfy-multiline-input aule-text", readOnly: true, placeholder });
-    Object.assign(view.style, { fontFamily: "monospace", fontSize: "12px" });
-    // Never saved: a report from an earlier run would pass for proof of this one.
-    const widget = node.addDOMWidget("text", "aule-text", view, { serialize: false, getMinHeight: () => 120 });
-    widget.serialize = false;
-    node.setSize([Math.max(node.size[0], 620), Math.max(node.size[1], 220)]);
-
-    const onExecuted = node.onExecuted;
-    node.onExecuted = function (output) {
-      onExecuted?.apply(this, arguments);
-      view.value = (output?.text ?? []).join("\n");
-      view.style.color = view.value.includes("WARNING") ? "#f29d38" : "";
-    };
+    const isLine = PATCHES.includes(node.comfyClass);
+    const className = `comfy-multiline-input aule-text ${isLine ? "aule-line" : ""}`;
+    const view = Object.assign(document.createElement("textarea"), { className, readOnly: true, placeholder });
+    views.set(node, view);
+    // Never saved: in a shared workflow, it would pass for proof of a run on the reader's computer.
+    const options = { serialize: false, getMinHeight: () => (isLine ? 56 : 120) };
+    node.addDOMWidget("text", "aule-text", view, options).serialize = false;
+    node.setSize(isLine ? [Math.max(node.size[0], 320), node.computeSize()[1]] : [720, 360]);
   },
 });

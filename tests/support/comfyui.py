@@ -102,11 +102,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(base, hidden=()):
+def serve(base, hidden=(), clones=("aule",), **variables):
     for folder in ("input", "output", "user"):
         (base / folder).mkdir()
     shutil.copytree(tiny_models(), base / "models", copy_function=os.symlink)
-    copy_project(base / "custom_nodes/aule")
+    for name in clones:
+        copy_project(base / "custom_nodes" / name)
     shutil.copy(Path(__file__).parent / "probe_nodes.py", base / "custom_nodes")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -115,7 +116,7 @@ def serve(base, hidden=()):
     command += ["--disable-api-nodes", "--disable-auto-launch", f"--base-directory={base}"]
     command += ["--database-url=sqlite:///:memory:", "--cache-lru=50"]
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
-    environment["AULE_CACHE_DIR"] = str(base / "cache")
+    environment |= {"AULE_CACHE_DIR": str(base / "cache"), **variables}
     with (base / "log.txt").open("w") as log:
         process = subprocess.Popen(command, cwd=COMFYUI, env=environment, stdout=log, stderr=subprocess.STDOUT)
     try:

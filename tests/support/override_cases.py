@@ -17,10 +17,12 @@ from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad
 import aule_kernels as aule
 from aule_kernels.dispatch import cache, routes
 from aule_kernels.dispatch.trials import race
-from comfyui_aule import patch
+from comfyui_aule import memory, patch, runs
+from comfyui_aule.coverage import Coverage
 from comfyui_aule.override import KEY, Override
 
 torch.manual_seed(0)
+COVERAGE = Coverage(aule.Host(), runs.Owner("a test"))
 race._CPU_THREAD_SLICE_FLOPS, race.ROUNDS = 1, 2
 BATCH, HEADS, QUERIES, KEYS, WIDTH = 2, 4, 5, 7, 8
 MASKS = [None, torch.randn(QUERIES, KEYS), torch.randn(BATCH, 1, KEYS), torch.randn(1, HEADS, QUERIES, KEYS)]
@@ -44,11 +46,15 @@ for layout, split_out, mask, keywords, ours in itertools.product(
         continue
     named = {"skip_reshape": layout == "heads", "skip_output_reshape": split_out, **keywords}
     want = attention_pytorch(*tensors, HEADS, mask, **named)
-    named["transformer_options"] = {KEY: Override()}
+    named["transformer_options"] = {KEY: Override(COVERAGE)}
     with aule.configure(backend="cpu", cpu=ours), aule.record() as report:
         torch.testing.assert_close(attention_pytorch(*tensors, HEADS, mask, torch.float32, **named), want)
         torch.testing.assert_close(attention_pytorch(*tensors, heads=HEADS, mask=mask, **named), want)
-    assert report.calls == {"cpu" if ours else "host": 2}
+        with COVERAGE.entered():  # and with no hook
+            torch.testing.assert_close(
+                attention_pytorch(*tensors, HEADS, mask, **named | {"transformer_options": None}), want
+            )
+    assert report.calls == {"cpu" if ours else "host": 3}
 
     # A race hands ComfyUI's function a slice, which it must take.
     cache.clear()
@@ -60,7 +66,7 @@ for layout, split_out, mask, keywords, ours in itertools.product(
 # A function of ComfyUI's that would add a bool mask is handed an additive one.
 tensors, mask = torch.randn(3, BATCH, KEYS, HEADS * WIDTH), torch.eye(KEYS, dtype=torch.bool)
 with aule.configure(cpu=False):
-    got = attention_sub_quad(*tensors, HEADS, mask, transformer_options={KEY: Override()})
+    got = attention_sub_quad(*tensors, HEADS, mask, transformer_options={KEY: Override(COVERAGE)})
 torch.testing.assert_close(got, attention_pytorch(*tensors, HEADS, mask))
 
 # In the newer contract, a checkpoint's layers can name an attention of their own.
@@ -81,7 +87,7 @@ class Model:
 
 patcher = SimpleNamespace(model=Model(), load_device=torch.device("cpu"))
 for settings, reserved in (({}, 100), ({"cpu": False}, 750)):
-    with patch.ModelPatch(aule.Host(**settings), Override())._reserving_less(patcher):
+    with memory.reserving_less(aule.Host(**settings), patcher):
         assert round(patcher.model.memory_required(None)) == reserved
     assert patcher.model.memory_required(None) == 750
 print("all match")

@@ -43,10 +43,11 @@ class Faults:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL",), "fault": (["none", "wrong", "nan", "stall"],)}}
+        return {"required": {"model": ("MODEL",), "fault": (["none", "wrong", "nan", "stall", "error"],)}}
 
     def run(self, model, fault):
         def around(executor, *args, **kwargs):
+            assert fault != "error", "a broken sampler"
             Faults.fault = fault
             try:
                 return executor(*args, **kwargs)
@@ -58,8 +59,39 @@ class Faults:
         return (model,)
 
 
+def halving_attention(func, *args, **kwargs):
+    return func(*args, **kwargs) / 2
+
+
+def own_attention(func, q, *args, **kwargs):
+    return torch.zeros(q.shape[0], q.shape[2], q.shape[1] * q.shape[3])
+
+
+def plain_attention_in(mode):
+    def attention_override_sage(func, *args, **kwargs):
+        return mode and func(*args, **kwargs)
+
+    return attention_override_sage
+
+
 class ForeignOverride:
-    """Another pack's attention, which changes the result so that a test can see it ran."""
+    """Another pack's attention."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "kind": ("STRING",)}}
+
+    def run(self, model, kind):
+        override = {"halving": halving_attention, "own": own_attention}.get(kind) or plain_attention_in(kind)
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = override
+        return (model,)
+
+
+class ReplacedCrossAttention:
+    """As IP-Adapter replaces it: with ComfyUI's attention function, and without the hook."""
 
     RETURN_TYPES, FUNCTION = ("MODEL",), "run"
 
@@ -68,12 +100,28 @@ class ForeignOverride:
         return {"required": {"model": ("MODEL",)}}
 
     def run(self, model):
-        def halving_attention(func, *args, **kwargs):
-            return func(*args, **kwargs) / 2
+        from comfy.ldm.modules.attention import optimized_attention
 
         model = model.clone()
-        model.model_options["transformer_options"]["optimized_attention_override"] = halving_attention
+        for block in (("input", 1), ("input", 3), ("middle", 0)):
+            model.set_model_attn2_replace(lambda q, k, v, extra: optimized_attention(q, k, v, extra["n_heads"]), *block)
         return (model,)
+
+
+class WrapperSampler:
+    """A pack with a model of its own, which is no MODEL, and calls torch's SDPA."""
+
+    RETURN_TYPES, FUNCTION = ("LATENT",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"seed": ("INT",)}}
+
+    def run(self, seed):
+        tokens = torch.randn(1, 2, 64, 16, generator=torch.Generator().manual_seed(0))
+        for _ in range(3):
+            tokens = torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens)
+        return ({"samples": tokens},)
 
 
 class CompileModel:
@@ -128,5 +176,15 @@ def _described(tensor):
 
 
 NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (WideConditioning, Probe, Faults, ForeignOverride, CompileModel, Instrument)
+    node.__name__: node
+    for node in (
+        WideConditioning,
+        Probe,
+        Faults,
+        ForeignOverride,
+        ReplacedCrossAttention,
+        WrapperSampler,
+        CompileModel,
+        Instrument,
+    )
 }
