@@ -19,6 +19,8 @@ from comfyui_aule.adapter import Attention
 from comfyui_aule.gain import Timing
 from comfyui_aule.runs import Owner, Use
 
+MAX_TIMED_SHAPES = 64  # in one node. A pack that generates text has a new shape for every token
+
 Adapter = Callable[..., Tensor]
 
 
@@ -33,20 +35,25 @@ here = _ThisThread()
 _timings: defaultdict[aule.Settings, defaultdict[Hashable, Timing]] = defaultdict(lambda: defaultdict(Timing))
 
 
+def _counted(stock_name: str, args: tuple[Any, ...]) -> Timing | None:
+    """Counts a call towards the gain, and returns the timing of its kind."""
+    use, timings = here.use, here.timings
+    if use is None or timings is None or len(args) < 2 or args[0].requires_grad or len(use.timings) > MAX_TIMED_SHAPES:
+        return None
+    timing = timings[stock_name, args[0].shape, args[1].shape, args[0].dtype, args[0].device]
+    use.timings[timing] += 1
+    return timing
+
+
 def take(adapt: Adapter, stock: Attention, stock_name: str, /, *args: Any, **kwargs: Any) -> Tensor:
     """Run a call that was meant for `stock` on Aule."""
     if torch.compiler.is_compiling():
         return adapt(stock, stock_name, *args, **kwargs)
     here.inside_call, here.calls = True, here.calls + 1
     try:
-        if here.use is None or here.timings is None or len(args) < 2 or args[0].requires_grad:
-            return adapt(stock, stock_name, *args, **kwargs)
-        query = args[0]
-        timing = here.timings[stock_name, query.shape, args[1].shape, query.dtype, query.device]
-        here.use.timings[timing] += 1
-        if timing.samples_left > 0:
+        if (timing := _counted(stock_name, args)) and timing.samples_left > 0:
             ours = functools.partial(adapt, stock, stock_name, *args, **kwargs)
-            return timing.sample(ours, functools.partial(stock, *args, **kwargs), query.device)
+            return timing.sample(ours, functools.partial(stock, *args, **kwargs), args[0].device)
         return adapt(stock, stock_name, *args, **kwargs)
     finally:
         here.inside_call = False
@@ -129,3 +136,5 @@ class Coverage:
             finally:
                 here.use, here.timings = outer
                 use.backends.update(report.calls)
+                if here.use is not None:  # the switch's report has these calls too
+                    here.use.backends.subtract(report.calls)

@@ -18,7 +18,7 @@ from comfyui_aule.progress import progress_of
 
 WRAPPER_KEY = "aule"
 
-# For each network, and each set of other nodes' patches: None after its first step, and then its census.
+# For each network, and each kind of step: None after the first such step, and then its census.
 _censuses: weakref.WeakKeyDictionary[Any, dict[Hashable, Counter[str] | None]] = weakref.WeakKeyDictionary()
 
 
@@ -39,9 +39,10 @@ def _is_compiled(model: Any, options: dict[str, Any]) -> bool:
     return wrapped or any("compile" in str(key) for key in options["wrappers"].get(WrappersMP.APPLY_MODEL, {}))
 
 
-def _other_patches(options: dict[str, Any]) -> Hashable:
+def _kind_of_step(options: dict[str, Any]) -> Hashable:
+    """Other nodes' patches decide which layers run, and some act on the negative prompt alone."""
     replaced = ((name, *blocks) for name, blocks in options.get("patches_replace", {}).items())
-    return *options.get("patches", ()), *replaced
+    return *options.get("cond_or_uncond", ()), *options.get("patches", ()), *replaced
 
 
 class ModelPatch:
@@ -87,14 +88,14 @@ class ModelPatch:
                 return executor(*args, **kwargs)
 
         # The first step has the races, which a census would skew.
-        known, patches = _censuses.setdefault(model.diffusion_model, {}), _other_patches(options)
-        census = Census() if self.measures and patches in known and known[patches] is None else None
+        known, kind = _censuses.setdefault(model.diffusion_model, {}), _kind_of_step(options)
+        census = Census() if self.measures and kind in known and known[kind] is None else None
         with self.coverage.entered(progress, timed=self.measures and not census), census or contextlib.nullcontext():
             result = executor(*args, **kwargs)
         if census:
-            known[patches] = census.found
+            known[kind] = census.found
             runs.current().bypassed.update(census.found)  # for the first step
-        runs.current().bypassed.update(known.setdefault(patches, None))
+        runs.current().bypassed.update(known.setdefault(kind, None))
         return result
 
 

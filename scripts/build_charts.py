@@ -21,6 +21,7 @@ def speed(bench: dict[str, Any]) -> Figure:
     axes.bar_label(bars, fmt="{:.2f}x", padding=3)
     axes.axvline(1, color=INK, linewidth=1)
     axes.invert_yaxis()
+    axes.margins(x=0.12)
     axes.set(title=f"Exact attention on {bench['device']}", xlabel="Speed against torch's default SDPA")
     return figure
 
@@ -36,7 +37,7 @@ def quality(bench: dict[str, Any]) -> Figure:
             point = row["ratio"], row["error"]
             axes.annotate(f"sparsity {row['sparsity']:g}", point, (8, -8), textcoords="offset points")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.margins(x=0.2)
+    axes.margins(x=0.25)
     axes.legend(frameon=False)
     axes.set(title=f"Fast modes on {bench['device']}", xlabel="Speed against torch", ylabel="Error on a photograph")
     return figure

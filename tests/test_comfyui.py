@@ -210,7 +210,7 @@ def test_attention_by_hand_is_counted(server):
     scene = Scene(server)
     scene.cfg = 2.0
     report = scene.run(("SelfAttentionGuidance", {"scale": 0.5, "blur_sigma": 2.0}), patch())[2]
-    assert re.search(r"went round Aule:\n +4 x their layer computes attention by hand", report)
+    assert re.search(r"went round Aule:\n +2 x their layer computes attention by hand", report)
 
 
 def test_the_switch_covers_a_pack_with_a_model_of_its_own(server):
@@ -220,11 +220,11 @@ def test_the_switch_covers_a_pack_with_a_model_of_its_own(server):
 
     server.request("/settings/Aule.EveryWorkflow", True)
     try:
-        got, calls, report = run()
+        got, _, report = run()
     finally:
         server.request("/settings/Aule.EveryWorkflow", False)
-    want, later_calls, _ = run()
-    assert calls and not later_calls
+    want, _, later_report = run()
+    assert "no attention ran on Aule" in later_report
     assert re.search(r"WrapperSampler #\d+: 3 attention calls", report)
     assert error(got, want) < TOLERANCE
 

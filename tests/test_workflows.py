@@ -57,6 +57,7 @@ def page(server):
 
 def open_template(page, name):
     page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
+    page.get_by_role("dialog").get_by_placeholder("Search").first.fill(name)  # the list shows one page at a time
     card = page.get_by_test_id(f"template-workflow-{name}")
     page.wait_for_function("image => image.naturalWidth > 0", arg=card.locator("img").first.element_handle())
     card.click()
@@ -160,6 +161,8 @@ def test_a_run_shows_on_the_canvas_and_outlives_undo_a_reload_and_a_second_run(p
         r"vulkan 12.*: attention [\d.]+x as fast, [\d.]+ s \w+ \(estimate\)",
         wait_for_text(page, "vulkan 12", "AuleAttentionPatch"),
     )
+    visible = "app.graph.nodes.find(node => node.type == 'AuleAttentionPatch').getLayoutWidgets()"
+    assert page.evaluate(f"{visible}.map(w => w.name)") == ["backend", "precision", "sparsity", "text"]
     assert "vulkan 12" not in page.evaluate("JSON.stringify(app.graph.serialize())")
     screenshot(page, "report")
 
@@ -226,6 +229,9 @@ def test_the_switch_moves_an_unedited_graph_onto_aule_and_off_again(page, server
         set_widgets(page, seed=next(_seeds))
         run(page)
         wait_for_text(page, words)
+        if words.startswith("28"):
+            message = page.locator(".p-toast-detail", has_text="(estimate)").inner_text()
+            assert sum(map(int, re.findall(r"[a-z] (\d+)[,:]", message))) == 28 + 1
 
 
 def test_compare_shows_its_verdict_and_says_when_it_is_cached(page):

@@ -15,7 +15,6 @@ const STYLE = `
   textarea.aule-text { font: 12px monospace; width: 100%; height: 100%; }
   textarea.aule-line { font: 12px sans-serif; }
   textarea.aule-warning { border-left: 4px solid #e08a1e !important; }
-  .node-help-content table td:first-child code { white-space: nowrap; }
 `;
 
 const views = new WeakMap();
@@ -51,6 +50,13 @@ async function announceSwitch() {
   if (detail) app.extensionManager.toast.add({ severity: "info", summary: "Aule", detail, life: 6000 });
 }
 
+// Nodes 2.0 does this by itself. The classic canvas needs a flag, and would leave a gap for each folded widget.
+function foldAdvancedWidgets(node) {
+  for (const widget of node.widgets) widget.advanced = widget.options.advanced;
+  const laidOut = node.getLayoutWidgets;
+  if (laidOut) node.getLayoutWidgets = () => laidOut.call(node).filter((widget) => node.isWidgetVisible(widget));
+}
+
 app.registerExtension({
   name: "aule",
   settings: [
@@ -76,6 +82,7 @@ app.registerExtension({
     if (!placeholder) return;
 
     const isLine = PATCHES.includes(node.comfyClass);
+    if (isLine) foldAdvancedWidgets(node);
     const className = `comfy-multiline-input aule-text ${isLine ? "aule-line" : ""}`;
     const view = Object.assign(document.createElement("textarea"), { className, readOnly: true, placeholder });
     views.set(node, view);

@@ -1,8 +1,12 @@
-"""Cases that need ComfyUI as a library: python library_cases.py COMFYUI_DIR MODELS_DIR. Prints what passed."""
+"""Cases that need ComfyUI as a library: python library_cases.py COMFYUI_DIR MODELS_DIR."""
 
 import ast
+import collections
 import inspect
+import itertools
 import sys
+import textwrap
+import traceback
 from pathlib import Path
 
 sys.path[:0] = [sys.argv[1], str(Path(__file__).parent.parent.parent)]
@@ -67,9 +71,16 @@ def ernie_image():
 
 
 def pixart():
-    sizes = {"depth": 2, "hidden_size": 64, "num_heads": 2, "caption_channels": 32, "input_size": 8}
+    sizes = {
+        "depth": 2,
+        "hidden_size": 64,
+        "num_heads": 2,
+        "caption_channels": 32,
+        "input_size": 8,
+        "pe_interpolation": 1,
+    }
     config = comfy.supported_models.PixArtSigma({"image_model": "pixart_sigma", "micro_condition": False, **sizes})
-    assert_runs_on_aule(random_model(config), 8, (1, 4, 8, 8), 32)
+    assert_runs_on_aule(random_model(config), 8, (1, 4, 64, 64), 32)
 
 
 def network_classes():
@@ -85,7 +96,9 @@ def network_classes():
     try:
         for kind in comfy.supported_models.models:
             try:
-                kind(dict(kind.unet_config)).get_model({}, "")
+                kind(collections.defaultdict(lambda: 64, kind.unet_config)).get_model(
+                    collections.defaultdict(lambda: torch.zeros(1, 1)), ""
+                )
             except Found as found:
                 yield kind.__name__, found.args[0]
     finally:
@@ -96,7 +109,10 @@ def layers_of(network):
     """It, and every class and function of ComfyUI's models that it names, however indirectly."""
     found = [network]
     for each in found:
-        tree, module = ast.parse(inspect.getsource(each)), sys.modules[each.__module__]
+        tree, module = (
+            ast.parse("if True:\n" + textwrap.indent(inspect.getsource(each), " ")),
+            sys.modules[each.__module__],
+        )
         yield each, tree
         for node in ast.walk(tree):
             if isinstance(node, (ast.Name, ast.Attribute)):
@@ -144,13 +160,12 @@ def training_keeps_to_the_named_back_end():
         torch.manual_seed(0)
         file = str(MODELS / "checkpoints/tiny_sd15.safetensors")
         model = comfy.sd.load_checkpoint_guess_config(file, output_vae=False, output_clip=False)[0]
-        given = {
-            "model": patch(model, backend=backend) if backend else model, "positive": [[torch.randn(1, 7, 768), {}]],
-            "latents": {"samples": torch.randn(1, 4, 16, 16)}, "batch_size": 1, "steps": 1, "grad_accumulation_steps": 1,
-            "learning_rate": 1e-3, "rank": 2, "optimizer": "SGD", "loss_function": "MSE", "seed": 0, "algorithm": "LoRA",
-            "training_dtype": "fp32", "lora_dtype": "fp32", "gradient_checkpointing": True, "checkpoint_depth": 1,
-            "existing_lora": "[None]", **dict.fromkeys(["quantized_backward", "offloading", "bucket_mode", "bypass_mode"], False),
-        }  # fmt: skip
+        data = {"positive": [[torch.randn(1, 7, 768), {}]], "latents": {"samples": torch.randn(1, 4, 16, 16)}}
+        given = data | dict.fromkeys(["batch_size", "steps", "grad_accumulation_steps", "checkpoint_depth"], 1)
+        given |= dict.fromkeys(["quantized_backward", "offloading", "bucket_mode", "bypass_mode"], False)
+        given |= {"learning_rate": 1e-3, "rank": 2, "optimizer": "SGD", "loss_function": "MSE", "seed": 0}
+        given |= {"algorithm": "LoRA", "training_dtype": "fp32", "lora_dtype": "fp32", "existing_lora": "[None]"}
+        given |= {"model": patch(model, backend=backend) if backend else model, "gradient_checkpointing": True}
         return TrainLoraNode.execute(**{name: [value] for name, value in given.items()}).result[1]["loss"]
 
     with aule.record() as report:
@@ -166,7 +181,7 @@ def two_samplers_share_one_range():
         asked = [0]
         with aule.record() as report:
             sample(model, steps=20, callback=lambda *_: asked.append(sum(report.fallbacks.values())), **part)
-        return [after > before for before, after in zip(asked, asked[1:], strict=False)]
+        return [after > before for before, after in itertools.pairwise(asked)]
 
     whole = approximate_steps()
     assert whole == [4 <= step <= 14 for step in range(20)]
@@ -219,6 +234,14 @@ def the_verdict_takes_only_a_clear_gain():
     assert "sparsity = 0.8 gives 4.00x" in verdict(stock=1, auto=0.5, sparse=0.25)
 
 
-for case in sys.argv[3:]:
-    globals()[case]()
-    print("passed", case, flush=True)
+CASES = [
+    ernie_image, pixart, every_model_class_is_reached, two_samplers_share_one_range, worker_threads_are_counted,
+    nothing_stays_rerouted, aule_is_among_comfyuis_attention_functions, the_verdict_takes_only_a_clear_gain,
+    the_gain_weighs_each_kind_of_call_by_its_count, training_keeps_to_the_named_back_end,
+]  # fmt: skip
+for case in CASES:
+    try:
+        case()
+    except Exception:
+        print("FAILED", case.__name__, traceback.format_exc(-4))
+print("finished")
