@@ -36,7 +36,9 @@ def assert_compiles(arch, *flags, version=None):
     ] == []
 
 
-@pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=[pytest.mark.full] * (arch in ("sm80", "sm89", "gfx942"))) for arch in SHARED_KIB]
+)
 def test_every_tile_fits_and_uses_matrix_units(arch, full):
     assert_compiles(arch, *["--full"] * full)
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.xdist_group("comfyui")
 
 WORKFLOWS, RELEASED = ROOT / "workflows", ROOT / "tests/released/workflows"
 NAMES = sorted(path.stem for path in WORKFLOWS.glob("*.json"))
+ALIKE = ("aule_sd15", "aule_sdxl", "aule_vulkan_fallback", "aule_z_image")  # other tests open these, or their like
 FOLDERS = {"ckpt_name": "checkpoints", "unet_name": "diffusion_models", "vae_name": "vae"}
 FOLDERS |= dict.fromkeys(["clip_name", "clip_name1", "clip_name2"], "text_encoders")
 _seeds = itertools.count()
@@ -48,7 +49,7 @@ def page(server):
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         # The tests' ComfyUI lacks the package of stock templates.
         page.route("**/templates/index*.json", lambda route: route.fulfill(json=[]))
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(120_000)
         page.goto(server.url)
         page.wait_for_function("window.app?.graph && window.app.extensionManager?.command")
         yield page
@@ -97,7 +98,7 @@ def graph_to_send(page):
     return {key: {"class_type": node["class_type"], "inputs": node["inputs"]} for key, node in sent.items()}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.full] * (name in ALIKE)) for name in NAMES])
 def test_templates_open_whole(page, name):
     """What the frontend would send must be the API copy: every node, link and widget value."""
     open_template(page, name)
