@@ -3,20 +3,23 @@
 Importing this package patches nothing, prints nothing and touches no GPU.
 """
 
+from aule_kernels import flash_attn as flash_attn
+from aule_kernels import sageattention as sageattention
 from aule_kernels.api import (
     Host,
     explain,
     flash_attention,
     get_available_backends,
     get_backend_info,
+    precompute_rope_frequencies,
     print_backend_info,
     scaled_dot_product_attention,
 )
 from aule_kernels.core.errors import AuleError
 from aule_kernels.core.scope import configure, record
 from aule_kernels.core.settings import Settings
-from aule_kernels.integrations.diffusers import AuleProcessor, disable, enable
-from aule_kernels.integrations.flash_attn import alias_flash_attn
+from aule_kernels.integrations.aliases import alias_flash_attn, alias_sageattention
+from aule_kernels.integrations.diffusers import AuleProcessor, disable, enable, register_diffusers
 from aule_kernels.integrations.torch import install, replacing_sdpa, uninstall
 from aule_kernels.integrations.transformers import register_transformers
 from aule_kernels.platform.system import VERSION
@@ -29,6 +32,7 @@ __all__ = [
     "Host",
     "Settings",
     "alias_flash_attn",
+    "alias_sageattention",
     "configure",
     "disable",
     "enable",
@@ -37,8 +41,10 @@ __all__ = [
     "get_available_backends",
     "get_backend_info",
     "install",
+    "precompute_rope_frequencies",
     "print_backend_info",
     "record",
+    "register_diffusers",
     "register_transformers",
     "replacing_sdpa",
     "scaled_dot_product_attention",

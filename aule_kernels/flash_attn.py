@@ -7,15 +7,18 @@ tests read.
 """
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from aule_kernels.api.arguments import make_options, make_tensors
-from aule_kernels.backends.tiling import spans
+from aule_kernels.api.arguments import check_rank, make_options, make_tensors, with_starts
+from aule_kernels.api.arrays import as_tensor
 from aule_kernels.core.errors import InputError, UnsupportedError
+from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, check_length
+from aule_kernels.dispatch.kv_cache import attend_to_cache
 from aule_kernels.dispatch.ops import attend
 
 __all__ = [
@@ -25,6 +28,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
 ]
 
 API_VERSION = "2.8.0"
@@ -44,40 +48,22 @@ class _Options(NamedTuple):
     return_lse: bool
 
 
-def _check_rank(name: str, tensor: Tensor, dimensions: Sequence[str]) -> None:
-    if not isinstance(tensor, Tensor) or tensor.ndim != len(dimensions):
-        given = f"has shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
-        raise InputError(f"{name} must be a tensor of ({', '.join(dimensions)}), but {given}.")
-
-
 def _unpacked(name: str, packed: Tensor, dimensions: Sequence[str]) -> tuple[Tensor, ...]:
-    _check_rank(name, packed, (*dimensions[:-2], str(len(name)), *dimensions[-2:]))
+    check_rank(name, packed, (*dimensions[:-2], str(len(name)), *dimensions[-2:]))
     if packed.shape[-3] != len(name):
         raise InputError(f"{name} must have size {len(name)} before its heads, but has shape {tuple(packed.shape)}.")
     return packed.unbind(-3)
 
 
-def _starts(name: str, starts: Tensor, tokens: Tensor) -> Tensor:
-    _check_rank(name, starts, ("sequences + 1",))
-    if starts.dtype != torch.int32 or not len(starts):
-        raise InputError(f"{name} must be int32 and start with 0, but is {starts.dtype} with {len(starts)} items.")
-    if starts.device.type == "cpu" and not torch.compiler.is_compiling():  # on a GPU this would synchronise
-        spans(name, starts, len(tokens))
-    return starts.to(tokens.device).contiguous()
-
-
 def _attention(q: Tensor, k: Tensor, v: Tensor, given: _Options, starts: tuple[Tensor, Tensor] | None = None) -> Any:
     for name, tensor in zip("qkv", (q, k, v), strict=True):
-        _check_rank(name, tensor, _VARLEN if starts else _BATCHED)
+        check_rank(name, tensor, _VARLEN if starts else _BATCHED)
     dropout_p, scale, causal, window_size, softcap, slopes, deterministic, return_lse = given
     options = make_options(causal, scale, window_size, softcap, dropout_p, deterministic, return_lse, bottom_right=True)
     query, key, value = ((tensor[None] if starts else tensor).transpose(1, 2) for tensor in (q, k, v))
     tensors = make_tensors(query, key, value, None, slopes, options)
     if starts:
-        query_starts, key_starts = _starts("cu_seqlens_q", starts[0], q), _starts("cu_seqlens_k", starts[1], k)
-        if len(query_starts) != len(key_starts):
-            raise InputError(f"cu_seqlens_q has {len(query_starts)} items, and cu_seqlens_k must have as many.")
-        tensors = tensors._replace(query_starts=query_starts, key_starts=key_starts)
+        tensors = with_starts(tensors, *starts)
 
     out, lse = attend(tensors, options)
     out = out.transpose(1, 2).contiguous()
@@ -167,7 +153,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Sequence i spans cu_seqlens[i] to cu_seqlens[i + 1]. The result does not depend on the max_seqlen hints."""
     if block_table is not None:
-        raise UnsupportedError("block_table is not supported: Aule has no paged attention.")
+        raise UnsupportedError("block_table is not supported here. For a paged cache, call flash_attn_with_kvcache.")
     options = _Options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
@@ -217,3 +203,66 @@ def flash_attn_varlen_kvpacked_func(
     )
     k, v = _unpacked("kv", kv, _VARLEN)
     return _attention(q, k, v, options, (cu_seqlens_q, cu_seqlens_k))
+
+
+def _indices(name: str, given: Tensor | None, device: torch.device) -> Tensor | None:
+    if given is None:
+        return None
+    check_rank(name, given, ("batch", "pages") if name == "block_table" else ("batch",))
+    return given.to(device).contiguous()
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Write k and v into the cache at `cache_seqlens`, in place, and attend to all that it then holds.
+
+    With a `block_table`, the caches are (pages, page_size, heads, head_dim). It has no backward pass.
+    """
+    for name, rows in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
+        if rows is not None or name not in ("k", "v"):
+            check_rank(name, rows, _BATCHED)
+    if not isinstance(num_splits, numbers.Integral) or num_splits < 0:
+        raise InputError(f"num_splits must be a whole number, 0 or more, not {num_splits!r}.")
+    call = CacheTensors(
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        rotary_cos=None if rotary_cos is None else as_tensor("rotary_cos", rotary_cos).contiguous(),
+        rotary_sin=None if rotary_sin is None else as_tensor("rotary_sin", rotary_sin).contiguous(),
+        cache_batch_idx=_indices("cache_batch_idx", cache_batch_idx, q.device),
+        cache_leftpad=_indices("cache_leftpad", cache_leftpad, q.device),
+        block_table=_indices("block_table", block_table, q.device),
+        alibi_slopes=None if alibi_slopes is None else as_tensor("alibi_slopes", alibi_slopes).float(),
+    )
+    if not (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
+        check_length("cache_seqlens", cache_seqlens, call)
+        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+    call = call._replace(cache_seqlens=_indices("cache_seqlens", cache_seqlens, q.device))
+    options = make_options(
+        causal, softmax_scale, window_size, softcap, 0.0, False, return_softmax_lse, bottom_right=True
+    )
+    out, lse = attend_to_cache(call, CacheOptions(options, bool(rotary_interleaved), int(num_splits)))
+    if not return_softmax_lse or lse is None:
+        return out
+    return out, lse.masked_fill(lse == -math.inf, math.inf).contiguous()

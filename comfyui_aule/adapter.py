@@ -1,6 +1,7 @@
 """From ComfyUI's attention contract, and from torch's, to Aule's."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,13 @@ Attention = Callable[..., Tensor]
 def _by_head(tensor: Tensor, head_dim: int) -> Tensor:
     """SD3 passes its values already split into heads, beside flat queries."""
     return (tensor if tensor.ndim == 4 else tensor.unflatten(2, (-1, head_dim))).transpose(1, 2)
+
+
+def _leads_back_to_aule(stock_name: str) -> bool:
+    """Under the alias, a race with SageAttention would credit the host with Aule's own work."""
+    if stock_name.partition(" ")[0] not in ("attention_sage", "attention_override_sage"):
+        return False
+    return getattr(sys.modules.get("sageattention"), "sageattn", None) is aule.sageattention.sageattn
 
 
 def comfyui_attention(
@@ -52,16 +60,21 @@ def comfyui_attention(
         return out if skip_output_reshape else _by_head(out, out.shape[-1] // count)
 
     # attn_precision asks for fp32 scores, which is what our kernels compute anyway.
-    out = aule.Host.attention(
-        query,
-        key,
-        value,
-        mask=mask[:, None] if mask is not None and mask.ndim == 3 else mask,
-        scale=kwargs.get("scale"),
-        may_quantise=kwargs.get("low_precision_attention", True) is not False,
-        replaced=None if torch.compiler.is_compiling() else replaced,
-        replaced_name=stock_name,
-    )
+    by_head_mask, scale = mask[:, None] if mask is not None and mask.ndim == 3 else mask, kwargs.get("scale")
+    may_quantise = kwargs.get("low_precision_attention", True) is not False
+    if may_quantise and _leads_back_to_aule(stock_name):
+        out: Tensor = aule.sageattention.sageattn(query, key, value, sm_scale=scale, attn_mask=by_head_mask)
+    else:
+        out = aule.Host.attention(
+            query,
+            key,
+            value,
+            mask=by_head_mask,
+            scale=scale,
+            may_quantise=may_quantise,
+            replaced=None if torch.compiler.is_compiling() else replaced,
+            replaced_name=stock_name,
+        )
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 

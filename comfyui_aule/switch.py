@@ -1,22 +1,17 @@
 """The switch "Use Aule for every workflow". A patch node overrides it for the object that the node returns."""
 
 import contextlib
-import json
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import comfy.sd
-import folder_paths
 
 import aule_kernels as aule
-from comfyui_aule import model, runs
+from comfyui_aule import model, runs, toggles
 from comfyui_aule.coverage import Coverage
 from comfyui_aule.vae import rerouting_layers
 
-SETTING, VARIABLE = "Aule.EveryWorkflow", "AULE_EVERY_WORKFLOW"
 OWNER = runs.Owner('The setting "Use Aule for every workflow"')
 
 # Exact, whatever the environment says: it covers models whose steps it cannot see.
@@ -27,15 +22,7 @@ _COVERAGE = Coverage(
 
 
 def is_on() -> bool:
-    if (typed := os.environ.get(VARIABLE, "")).strip("\"' "):
-        try:  # as Aule reads any of its toggles
-            return aule.Settings(fallback=typed).fallback  # type: ignore[arg-type]
-        except aule.AuleError:
-            raise aule.AuleError(f"{VARIABLE} is {typed!r}, but it must be on or off.") from None
-    with contextlib.suppress(OSError, ValueError):  # ComfyUI's settings panel has written nothing yet
-        settings = json.loads(Path(folder_paths.get_user_directory(), "default/comfy.settings.json").read_bytes())
-        return settings.get(SETTING) is True
-    return False
+    return toggles.is_on("Aule.EveryWorkflow", "AULE_EVERY_WORKFLOW")
 
 
 @contextlib.contextmanager

@@ -34,8 +34,8 @@ import hypothesis
 
 from aule_kernels.backends.triton.card import stand_in
 from aule_kernels.core import errors, settings
-from aule_kernels.dispatch import cache, routes, routing
-from aule_kernels.dispatch.trials import check, compiling
+from aule_kernels.dispatch import cache, kv_cache, routes, routing
+from aule_kernels.dispatch.trials import check, compiling, kv_cache_check
 
 # Seeded, so that a failure repeats. Each test sets its own number of examples.
 hypothesis.settings.register_profile(
@@ -82,6 +82,7 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     compiling._jobs.clear()
     cache._known.clear()
     routes.forget_routes()
+    kv_cache._routes.clear()
     routing._failures.clear()
     errors._said.clear()
     settings.environment.cache_clear()
@@ -95,6 +96,7 @@ def unchecked(request, monkeypatch):
     """Races are always real. First-use checks, which take seconds each without a GPU, need the `trials` mark."""
     if not request.node.get_closest_marker("trials"):
         monkeypatch.setattr(check, "_subject", lambda *_: None)
+        monkeypatch.setattr(kv_cache_check, "is_passed", lambda *_, **__: True)
 
 
 @pytest.fixture

@@ -157,7 +157,8 @@ def test_the_demo_runs_outside_the_checkout(source, tmp_path):
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--wheel", project], check=True, capture_output=True)
         package = next(project.glob("dist/*.whl"))
-        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(package).namelist()} == {"aule_kernels"}
+        tops = {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(package).namelist()}
+        assert tops == {"aule.py", "aule_kernels"}
     else:
         git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@localhost"]
         for step in (["init"], ["add", "."], ["commit", "-m", "test"]):
@@ -175,6 +176,9 @@ def test_the_demo_runs_outside_the_checkout(source, tmp_path):
         return subprocess.check_output([sys.executable, *command], cwd=tmp_path, env=environment, text=True)
 
     assert run("-c", "import aule_kernels; print(aule_kernels.__file__)").startswith(str(site))
+    drop_ins = "import aule, importlib.metadata as m; aule.alias_flash_attn(); import flash_attn.layers.rotary"
+    found = run("-c", f"{drop_ins}; print(m.version('flash-attn'), aule.__file__, flash_attn.__file__)").split()
+    assert found[:2] == ["2.8.0", str(site / "aule.py")] and found[2].startswith(str(site))
     command = [site / "bin/aule"] if source == "wheel" else ["-m", "aule_kernels"]
     flags, backend = (["--backend=vulkan"], "vulkan") if source == "wheel" else ([], "triton" if GPU else "cpu")
     printed = run(*command, "demo", "--steps=2", *flags, AULE_VULKAN_MAX_HEAD_DIM="256")

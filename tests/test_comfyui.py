@@ -111,6 +111,19 @@ def test_a_server_is_switched_on_by_its_environment(tmp_path):
         assert "28 attention calls: torch 28" in scene.run(patch(backend="torch"))[2]
 
 
+def test_sage_choices_can_run_on_aule(tmp_path):
+    """ComfyUI imports SageAttention before it loads any pack, and would exit without it."""
+    with serve(tmp_path, flags=["--use-sage-attention"], AULE_AS_SAGEATTENTION='"On" ', AULE_BACKEND="cpu") as aliased:
+        aliased.run({"1": {"class_type": "Instrument", "inputs": {}}})
+        scene = Scene(aliased, pixels=64)
+        for steps in ([], [patch(backend="auto", cpu=False)]):  # Sage is not raced, and so is never credited
+            _, calls, report = scene.run(*steps)
+            assert calls == 28
+            assert f"28 attention calls: {'torch' if steps else 'cpu'} 28" in report
+            assert "28 x int8 not used" in report
+    assert "its calls run on Aule" in aliased.log
+
+
 def test_install_py_never_fails(tmp_path):
     script = copy_project(tmp_path) / "install.py"
     ready = subprocess.check_output([sys.executable, script], cwd="/", text=True)

@@ -1,10 +1,7 @@
-"""FlashAttention's API: its conventions, its errors and the alias."""
+"""FlashAttention's API: its conventions and its errors."""
 
 import inspect
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -81,23 +78,3 @@ def test_other_errors():
         fa.flash_attn_varlen_func(tokens, tokens, tokens, STARTS, STARTS[::2], 6, 6)
     with pytest.raises(aule.AuleError, match="qkv must have size 3 before its heads"):
         fa.flash_attn_qkvpacked_func(torch.zeros(1, 4, 2, 1, 8))
-
-
-def test_the_alias_breaks_no_import():
-    code = """
-import aule_kernels as aule
-assert aule.alias_flash_attn() and aule.alias_flash_attn()
-from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
-from flash_attn import flash_attn_func
-assert flash_attn_func is aule.flash_attn.flash_attn_func
-from diffusers import FluxPipeline, WanTransformer3DModel
-from transformers import GPT2Model, LlamaForCausalLM
-"""
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent, check=True)
-
-
-def test_the_alias_leaves_the_real_package_alone(tmp_path, monkeypatch):
-    (tmp_path / "flash_attn.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    assert not aule.alias_flash_attn()
-    assert "flash_attn" not in sys.modules

@@ -3,6 +3,7 @@
 from aule_kernels.api.attention import explain, flash_attention, scaled_dot_product_attention
 from aule_kernels.api.backend_info import get_available_backends, get_backend_info, print_backend_info
 from aule_kernels.api.host import Host
+from aule_kernels.api.rotary import precompute_rope_frequencies
 
 __all__ = [
     "Host",
@@ -10,6 +11,7 @@ __all__ = [
     "flash_attention",
     "get_available_backends",
     "get_backend_info",
+    "precompute_rope_frequencies",
     "print_backend_info",
     "scaled_dot_product_attention",
 ]

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aule_kernels.api.arguments import make_options, make_tensors
+from aule_kernels.api.arguments import make_options, make_tensors, window_sides
 from aule_kernels.api.arrays import as_array
+from aule_kernels.api.rotary import with_rope
 from aule_kernels.api.sdpa import sdpa
 from aule_kernels.core.problem import Options, describe, needs_grad
 from aule_kernels.core.scope import current_scope
@@ -27,12 +28,14 @@ def flash_attention(
     scale: float | None = None,
     *,
     mask: Array | None = None,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: int | Sequence[int] = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Array | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    rot_cos: Array | None = None,
+    rot_sin: Array | None = None,
 ) -> Any:
     """softmax(scale * query @ key.T + mask) @ value, in memory linear in the length.
 
@@ -41,13 +44,15 @@ def flash_attention(
 
     `causal` is True by default; diffusion models need `causal=False`. Causality, `window_size` and ALiBi
     align top-left, as in torch. `mask` is bool (True attends) or additive, and broadcasts to
-    (batch, heads, queries, keys). A row with no keys gives zeros.
+    (batch, heads, queries, keys). A row with no keys gives zeros. `rot_cos` and `rot_sin` rotate query and key
+    first: see `precompute_rope_frequencies`.
 
     With `return_lse`, the result is (output, lse): fp32 (batch, heads, queries), natural log, and -inf for
     a row with no keys. `deterministic` guarantees the same gradients on every run.
     """
-    options = make_options(causal, scale, window_size, softcap, dropout_p, deterministic, return_lse)
-    out, lse = attend(make_tensors(query, key, value, mask, alibi_slopes, options), options)
+    options = make_options(causal, scale, window_sides(window_size), softcap, dropout_p, deterministic, return_lse)
+    tensors = with_rope(make_tensors(query, key, value, mask, alibi_slopes, options), options, rot_cos, rot_sin)
+    out, lse = attend(tensors, options)
     if isinstance(query, np.ndarray):
         return (as_array(out, query), as_array(lse, query)) if return_lse and lse is not None else as_array(out, query)
     return (out, lse) if return_lse else out
@@ -77,15 +82,17 @@ def explain(
     scale: float | None = None,
     *,
     mask: Array | None = None,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: int | Sequence[int] = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Array | None = None,
     dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
+    rot_cos: Array | None = None,
+    rot_sin: Array | None = None,
 ) -> routing.Explanation:
     """Which back end would run this `flash_attention` call, and every reason that the others would not."""
-    options = make_options(causal, scale, window_size, softcap, dropout_p, deterministic, return_lse)
+    options = make_options(causal, scale, window_sides(window_size), softcap, dropout_p, deterministic, return_lse)
     # Without the dropout seed, whose draw would advance torch's generator.
-    tensors = make_tensors(query, key, value, mask, alibi_slopes, Options())
+    tensors = with_rope(make_tensors(query, key, value, mask, alibi_slopes, Options()), options, rot_cos, rot_sin)
     return trials.explain(describe(tensors, options, needs_grad(tensors)), current_scope().settings())

@@ -28,7 +28,7 @@ class Comparison:
     ratio: float
 
 
-def _race(case: str, peer: str, ours: timing.Runner, theirs: timing.Runner, device: torch.device) -> Comparison:
+def compare(case: str, peer: str, ours: timing.Runner, theirs: timing.Runner, device: torch.device) -> Comparison:
     with aule.record() as report:
         ours()
     times = timing.race({"aule": ours, "peer": theirs}, device, rounds=9)
@@ -37,7 +37,7 @@ def _race(case: str, peer: str, ours: timing.Runner, theirs: timing.Runner, devi
     )
 
 
-def _check(got: Tensor, want: Tensor) -> None:
+def check_agreement(got: Tensor, want: Tensor) -> None:
     error = float((got.float() - want.float()).norm() / want.float().norm())
     if not error < max(2 * torch.finfo(got.dtype).eps, 1e-5):
         raise UnsupportedError(f"Wrong result: it differs from torch's by {error:.1e}.")
@@ -56,8 +56,8 @@ def _training(workload: Workload, kv_heads: int | None, causal: bool, peer: str,
     ours, theirs = (functools.partial(step, attend) for attend in (aule.scaled_dot_product_attention, stock_sdpa))
     with PEERS[peer]():
         for got, want in zip(ours(), theirs(), strict=True):
-            _check(got, want)
-        return _race(f"{workload.name}, forward + backward", f"torch {peer}", ours, theirs, device)
+            check_agreement(got, want)
+        return compare(f"{workload.name}, forward + backward", f"torch {peer}", ours, theirs, device)
 
 
 def _varlen(device: torch.device) -> Comparison:
@@ -69,8 +69,8 @@ def _varlen(device: torch.device) -> Comparison:
     ours = functools.partial(flash_attn.flash_attn_varlen_qkvpacked_func, packed, starts, present.shape[1])
     query, key, value = padded.permute(2, 0, 3, 1, 4)
     theirs = functools.partial(stock_sdpa, query, key, value, present[:, None, None])
-    _check(ours(), theirs().transpose(1, 2)[present])
-    return _race(f"{count} packed sequences", "torch, padded and masked", ours, theirs, device)
+    check_agreement(ours(), theirs().transpose(1, 2)[present])
+    return compare(f"{count} packed sequences", "torch, padded and masked", ours, theirs, device)
 
 
 def _window(device: torch.device) -> Comparison:
@@ -79,9 +79,9 @@ def _window(device: torch.device) -> Comparison:
     ours = functools.partial(aule.flash_attention, query, key, value, False, window_size=(WINDOW // 2, WINDOW // 2))
     positions = torch.arange(key.shape[2], device=device)
     band = (positions - positions[-WINDOW:, None]).abs() <= WINDOW // 2
-    _check(ours()[:, :, -WINDOW:], stock_sdpa(query[:, :, -WINDOW:], key, value, band))
+    check_agreement(ours()[:, :, -WINDOW:], stock_sdpa(query[:, :, -WINDOW:], key, value, band))
     full = functools.partial(stock_sdpa, query, key, value)
-    return _race(f"window of {WINDOW} in {key.shape[2]}", "torch, full attention", ours, full, device)
+    return compare(f"window of {WINDOW} in {key.shape[2]}", "torch, full attention", ours, full, device)
 
 
 def cases(device: torch.device) -> dict[str, Callable[[], Comparison]]:

@@ -16,7 +16,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 import aule_kernels as aule
-from aule_kernels.bench import calls, choice, models, quality, resident, training, variants, workloads
+from aule_kernels.bench import calls, choice, decoding, models, quality, resident, training, variants, workloads
 from aule_kernels.cli.devices import describe_device, pick_device
 from aule_kernels.core.errors import InputError, UnsupportedError, is_out_of_memory
 from aule_kernels.dispatch.trials import compiling
@@ -86,6 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites.add_argument("--auto", action="store_true", help="time auto's choice against each back end alone")
     suites.add_argument("--variants", action="store_true", help="time each Triton kernel that would race for a call")
     suites.add_argument("--training", action="store_true", help="time gradients, packed sequences and windows")
+    suites.add_argument("--decoding", action="store_true", help="time decoding from a paged KV cache")
     suites.add_argument("--quality", action="store_true", help="error against speed for int8 and sparsity")
     suites.add_argument("--shaders", action="store_true", help="time the Vulkan shaders, with data on the device")
     suites.add_argument("--models", action="store_true", help=f"time whole steps of {', '.join(models.MODELS)}")
@@ -133,12 +134,13 @@ def _run_jobs(jobs: Jobs) -> tuple[list[Any], dict[str, str]]:
 def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dict[str, Callable[[Any], str]]]:
     if options.mode and not options.models:
         raise InputError("--mode goes with --models.")
-    if (options.models or options.training or options.shaders or options.quality or options.auto) and (
+    is_fixed_list = options.training or options.decoding or options.quality
+    if (is_fixed_list or options.models or options.shaders or options.auto) and (
         options.sharpness != 1 or options.peer != "default"
     ):
         raise InputError("--sharpness and --peer apply only to the benchmark of single calls.")
-    if (options.training or options.quality) and options.names:
-        raise InputError("--training and --quality run a fixed list of cases, and take no names.")
+    if is_fixed_list and options.names:
+        raise InputError("--training, --decoding and --quality run a fixed list of cases, and take no names.")
     if options.variants and options.backend not in (None, "triton"):
         raise InputError("--variants times the triton back end, and takes no other.")
     if options.auto:
@@ -157,8 +159,8 @@ def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dic
             f"{each.name}, matrix={on}": functools.partial(resident.measure, each, on) for each, on in shaders
         }
         return jobs, {title: _CALL_COLUMNS[title] for title in ("Workload", "Kernel", "Aule ms", "TFLOP/s", "Error")}
-    if options.training:
-        return dict(training.cases(device)), _TRAINING_COLUMNS
+    if options.training or options.decoding:
+        return dict((training if options.training else decoding).cases(device)), _TRAINING_COLUMNS
     return (
         (_step_jobs(options, device), _STEP_COLUMNS) if options.models else (_call_jobs(options, device), _CALL_COLUMNS)
     )
@@ -173,7 +175,9 @@ def run(options: argparse.Namespace) -> int:
     ):
         rows, failures = _run_jobs(jobs)
     # A mean makes sense only over like rows.
-    has_mean = rows and not (options.training or options.shaders or options.quality or options.variants)
+    has_mean = rows and not (
+        options.training or options.decoding or options.shaders or options.quality or options.variants
+    )
     mean = statistics.geometric_mean(row.ratio for row in rows) if has_mean else None
     where = "; ".join(aule.get_backend_info()["vulkan"]["devices"]) if options.shaders else describe_device(device)
     if options.json:

@@ -48,6 +48,21 @@ def first_order_only(gradients: Sequence[Tensor | None], sources: Sequence[Tenso
     return _FirstOrderOnly.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
 
 
+class _InferenceOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Result, *sources: Tensor) -> Result:
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor | None) -> None:
+        raise UnsupportedError("Attention to a KV cache has no backward pass. To train, call flash_attn_func.")
+
+
+def refusing_backward(result: Result, sources: Sequence[Tensor]) -> Result:
+    """A result that was cut from its graph would make every gradient before it wrong, with no error."""
+    return _InferenceOnly.apply(result, *sources)  # type: ignore[no-any-return]
+
+
 def _plain_gradients(tensors: Tensors, options: Options, upstream: Upstream) -> list[Tensor | None]:
     with torch.enable_grad():
         leaves = [

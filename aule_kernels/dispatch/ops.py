@@ -20,10 +20,13 @@ from aule_kernels.dispatch.plain_op import plain_attention
 from aule_kernels.dispatch.routes import dispatch, find_route
 from aule_kernels.platform import torch_private
 
+OPTIONS_SCHEMA = (
+    "bool causal, float? scale, int window_left, int window_right, float softcap, float dropout_p, "
+    "bool deterministic, bool bottom_right, bool return_lse"
+)
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? slopes, Tensor? query_starts, "
-    "Tensor? key_starts, Tensor? seed, bool causal, float? scale, int window_left, int window_right, "
-    "float softcap, float dropout_p, bool deterministic, bool bottom_right, bool return_lse, str layer, bool training"
+    f"Tensor? key_starts, Tensor? seed, {OPTIONS_SCHEMA}, str layer, bool training"
 )
 _TENSORS = len(Tensors._fields)
 _PLAIN = Options()

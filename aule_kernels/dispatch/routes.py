@@ -31,7 +31,7 @@ _decisions: dict[Hashable, Decision] = {}
 _routes_lock = forks.lock()
 
 
-def _capturing(problem: Problem) -> bool:
+def capturing(problem: Problem) -> bool:
     return problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -58,7 +58,7 @@ class Route:
     def holds_now(self) -> bool:
         if self.choice.provisional and not compiling.is_busy():
             return False
-        return self.choice.kernel.capturable or not _capturing(self.problem)
+        return self.choice.kernel.capturable or not capturing(self.problem)
 
     def _nothing(self, tensors: Tensors) -> Result:
         return new_output(self.problem).zero_(), new_lse(self.problem).fill_(-math.inf)
@@ -95,7 +95,7 @@ def forget_routes() -> None:
         _decisions.clear()
 
 
-def _keep(table: dict[Hashable, Kept], key: Hashable, kept: Kept) -> Kept:
+def keep(table: dict[Hashable, Kept], key: Hashable, kept: Kept) -> Kept:
     with _routes_lock:
         if len(table) >= MAX_ROUTES:
             del table[next(iter(table))]
@@ -103,7 +103,7 @@ def _keep(table: dict[Hashable, Kept], key: Hashable, kept: Kept) -> Kept:
     return kept
 
 
-def _layout(tensor: Tensor | None) -> Hashable:
+def layout_of(tensor: Tensor | None) -> Hashable:
     if tensor is None:
         return None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15, tensor.requires_grad
@@ -121,12 +121,12 @@ def find_route(
     key = (
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
         q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15,
-        mask is slopes is query_starts is None or tuple(map(_layout, tensors[3:7])), circumstances,
+        mask is slopes is query_starts is None or tuple(map(layout_of, tensors[3:7])), circumstances,
     )  # fmt: skip
     if (route := _routes.get(key)) is not None and (route.always_holds or route.holds_now()):
         return route
     problem = describe(tensors, options, training)
-    if _capturing(problem):  # not kept: the next eager call runs the trials
+    if capturing(problem):  # not kept: the next eager call runs the trials
         settings = scope.settings(layer)
         choice = trials.decide_in_capture(problem, settings, replaced)
         return Route(problem, Decision.announced(problem, settings, choice))
@@ -134,8 +134,8 @@ def find_route(
     if (decision := _decisions.get(class_key)) is None or not decision.takes(problem):
         settings = scope.settings(layer)
         choice = trials.decide(problem, settings, tensors, replaced, may_time=not scope.traced)
-        decision = _keep(_decisions, class_key, Decision.announced(problem, settings, choice))
-    return _keep(_routes, key, Route(problem, decision))
+        decision = keep(_decisions, class_key, Decision.announced(problem, settings, choice))
+    return keep(_routes, key, Route(problem, decision))
 
 
 def _recomputed(route: Route, tensors: Tensors) -> tuple[Route, Result]:
@@ -172,7 +172,7 @@ def dispatch(
                 if training and not route.own_backward:  # torch's own autograd, and the caller's hooks
                     raise
                 route.fail(error)
-        if route.settings.check_finite and not _capturing(route.problem) and not finite.is_finite(result[0]):
+        if route.settings.check_finite and not capturing(route.problem) and not finite.is_finite(result[0]):
             route, result = _recomputed(route, tensors)
     except Cancelled as cancelled:
         raise cancelled.error from None

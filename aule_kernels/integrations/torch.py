@@ -11,6 +11,8 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
 from aule_kernels.api.sdpa import has_subclass, sdpa, stock_under_its_own_name
+from aule_kernels.core.report import MAX_SHAPE_LINES, Call, Report
+from aule_kernels.core.scope import current_scope, entered
 from aule_kernels.core.settings import make_layer
 
 
@@ -74,14 +76,33 @@ def replacing_sdpa(attend: Callable[..., Any]) -> Iterator[None]:
         installation.undo()
 
 
-def install(**settings: object) -> None:
+class _Commentary(Report):
+    """Prints each kind of call as it is first made."""
+
+    def add(self, call: Call) -> None:
+        if (
+            f"{call.backend}/{call.kernel}: {call.shape}" not in (shapes := self.shapes)
+            and len(shapes) < MAX_SHAPE_LINES
+        ):
+            print("Aule:", "; ".join([f"{call.backend}/{call.kernel} ran {call.shape}", *call.fallbacks]))
+            super().add(call)
+
+    def around(self, attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return attend(*args, **kwargs)
+        with entered(reports=(*current_scope().reports, self)):
+            return attend(*args, **kwargs)
+
+
+def install(backend: str | None = None, verbose: bool = False, **settings: object) -> None:
     """Replace `torch.nn.functional.scaled_dot_product_attention`. Calling it again changes the settings.
 
-    Code that has already imported that function by name keeps torch's.
+    Code that has already imported that function by name keeps torch's. `verbose` prints what runs each new shape.
     """
-    layer = make_layer(settings)
+    layer = make_layer(settings if backend is None else {"backend": backend, **settings})
+    attend = functools.partial(sdpa, layer)
     uninstall()
-    _installed.append(_Installation(functools.partial(sdpa, layer)))
+    _installed.append(_Installation(functools.partial(_Commentary().around, attend) if verbose else attend))
 
 
 def uninstall() -> None:

@@ -68,6 +68,14 @@ app.registerExtension({
       type: "boolean",
       defaultValue: false,
     },
+    {
+      id: "Aule.AsSageAttention",
+      category: ["Aule", "Attention", "SageAttention"],
+      name: "Run SageAttention choices on Aule (needs a restart)",
+      tooltip: "If SageAttention is not installed, nodes and flags that ask for it get Aule's int8 mode.",
+      type: "boolean",
+      defaultValue: false,
+    },
   ],
   setup() {
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));

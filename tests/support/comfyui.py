@@ -102,7 +102,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(base, hidden=(), clones=("aule",), **variables):
+def serve(base, hidden=(), clones=("aule",), flags=(), **variables):
     for folder in ("input", "output", "user"):
         (base / folder).mkdir()
     shutil.copytree(tiny_models(), base / "models", copy_function=os.symlink)
@@ -114,7 +114,7 @@ def serve(base, hidden=(), clones=("aule",), **variables):
         port = free.getsockname()[1]
     command = [sys.executable, "-u", "-c", _LAUNCH, " ".join(hidden), "--cpu", "--listen=127.0.0.1", f"--port={port}"]
     command += ["--disable-api-nodes", "--disable-auto-launch", f"--base-directory={base}"]
-    command += ["--database-url=sqlite:///:memory:", "--cache-lru=50"]
+    command += ["--database-url=sqlite:///:memory:", "--cache-lru=50", *flags]
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
     environment |= {"AULE_CACHE_DIR": str(base / "cache"), **variables}
     with (base / "log.txt").open("w") as log:

@@ -13,9 +13,11 @@ import triton
 
 from aule_kernels.backends.triton.approximate import grouping, int8, sparse
 from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.kv_cache import plan as kv_cache_plan
 from aule_kernels.backends.triton.launch import check_parameters
 from aule_kernels.backends.triton.mode import Mode
 from aule_kernels.backends.triton.portable import plan
+from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, describe_cached
 from aule_kernels.core.problem import Options, Tensors, describe
 
 MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma|v_mfma|v_wmma")
@@ -111,9 +113,33 @@ def approximate_programs():
             yield f"hopper {mode}", call.dtype, make_plan(inner, card, mode).main
 
 
+def kv_cache_programs():
+    def empty(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    for dtype, head_dim, queries in [(torch.bfloat16, 128, 1)] + [
+        (torch.float16, 80, 9),
+        (torch.float32, 256, 1),
+    ] * full:
+        q, new, cache = (empty(*shape, head_dim, dtype=dtype) for shape in ((8, queries, 32), (8, 1, 8), (256, 256, 8)))
+        table, paged = empty(8192, 32, dtype=dtype), queries == 1
+        call = CacheTensors(
+            q, cache, cache, new, new, table, table, empty(8), block_table=empty(8, 32) if paged else None
+        )
+        options = CacheOptions(Options(bottom_right=True))
+        if not paged:
+            call = call._replace(
+                cache_batch_idx=empty(8), cache_leftpad=empty(8), alibi_slopes=empty(32, dtype=torch.float32)
+            )
+            options = CacheOptions(Options(True, None, 99, softcap=9.0, bottom_right=True, return_lse=True), False, 2)
+        made = kv_cache_plan.make_plan(call, options, describe_cached(call, options), card)
+        yield f"KV cache, {dtype} {head_dim}", dtype, made.main
+        yield from (("a KV cache's pass", torch.float32, each) for each in (made.append, made.merge))
+
+
 results = []
 families = [hopper_programs(), hopper_backward_programs()] * card.is_hopper
-families += [portable_programs(), approximate_programs()] * ("--hopper" not in sys.argv)
+families += [portable_programs(), approximate_programs(), kv_cache_programs()] * ("--hopper" not in sys.argv)
 for name, dtype, program in itertools.chain(*families):
     compiled = program.compile(card)
     if not card.is_amd:

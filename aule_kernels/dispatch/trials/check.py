@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 # As shares of the largest true value. They are several times a right kernel's error: the check is for a kernel
 # that is broken, and must never switch off one that only rounds another way.
-_OUTPUT_TOLERANCE = {"float32": 2**-12, "float16": 2**-8, "bfloat16": 2**-5}
+OUTPUT_TOLERANCE = {"float32": 2**-12, "float16": 2**-8, "bfloat16": 2**-5}
 _APPROXIMATE_TOLERANCE = 2**-3
 _GRADIENT_FACTOR = 2
 _SPARSE_ROW_STEP = 16
@@ -57,8 +57,8 @@ def errors(kernel: Kernel, probe: Probe, device: torch.device, settings: Setting
             upstream = Upstream(out, lse, out_grad.to(device), None)
             got |= _named(kernel.prepare_backward(problem, settings)(tensors, upstream))
 
-    allowed = _APPROXIMATE_TOLERANCE if probe.int8 or probe.sparse else _OUTPUT_TOLERANCE[probe.dtype]
-    tolerances = {"output": allowed, "log-sum-exp": _OUTPUT_TOLERANCE["float32"]}
+    allowed = _APPROXIMATE_TOLERANCE if probe.int8 or probe.sparse else OUTPUT_TOLERANCE[probe.dtype]
+    tolerances = {"output": allowed, "log-sum-exp": OUTPUT_TOLERANCE["float32"]}
     found = {}
     for name, want in _expected(probe, out_grad).items():
         ours, want = got[name].cpu().double(), want.detach()

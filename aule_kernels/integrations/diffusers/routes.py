@@ -52,8 +52,20 @@ def run_watched(name: str, layer: Layer, function: Function, *args: Any, **kwarg
     return result
 
 
+def attend_by_token(
+    layer: Layer, parallel_config: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
+) -> Any:
+    """In diffusers' layout, (batch, length, heads, head_dim). `options` are SDPA's."""
+    if mask is not None and mask.shape == (query.shape[0], key.shape[1]):
+        mask = mask[:, None, None]
+    if parallel_config is not None:
+        return parallel.attention(layer, parallel_config, query, key, value, mask, *options)
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return sdpa(layer, query, key, value, mask, *options).transpose(1, 2)
+
+
 def _dispatcher(stock: Function, layer: Layer) -> Function:
-    """Stands for diffusers' dispatch_attention_fn, whose layout is (batch, length, heads, head_dim)."""
+    """Stands for diffusers' dispatch_attention_fn."""
 
     def dispatch_attention_fn(
         query: Tensor,
@@ -80,12 +92,7 @@ def _dispatcher(stock: Function, layer: Layer) -> Function:
             arguments = (query, key, value, attn_mask, *options, attention_kwargs)
             unknown.update(backend=backend, parallel_config=parallel_config)
             return run_watched("diffusers' attention back end", layer, stock, *arguments, **unknown)
-        if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
-            attn_mask = attn_mask[:, None, None]
-        if parallel_config is not None:
-            return parallel.attention(layer, parallel_config, query, key, value, attn_mask, *options)
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        return sdpa(layer, query, key, value, attn_mask, *options).transpose(1, 2)
+        return attend_by_token(layer, parallel_config, query, key, value, attn_mask, *options)
 
     return dispatch_attention_fn
 

@@ -43,7 +43,7 @@ MAX_WIDTH = 256
 MAX_TILE_SIDE = 256
 
 
-def _padded(dim: int) -> int:
+def padded(dim: int) -> int:
     return max(int(triton.next_power_of_2(dim)), 16)
 
 
@@ -53,8 +53,8 @@ def _in_parts(dim: int, smallest: int, rows: int) -> tuple[int, int]:
     A tile twice as wide as it is tall comes in halves too. Triton would share out its columns among the warps, and a
     softmax wants each warp to have whole rows.
     """
-    whole = max(_padded(dim), smallest)
-    tail = max(_padded(dim - whole // 2), smallest)
+    whole = max(padded(dim), smallest)
+    tail = max(padded(dim - whole // 2), smallest)
     return (whole // 2, tail) if tail < whole // 2 or whole == 2 * rows == 128 else (whole, 0)
 
 
@@ -74,14 +74,14 @@ def suits_fixed_max(problem: Problem) -> bool:
 
 def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, all_strides: Iterable[Strides]) -> Config:
     additive = problem.mask is not None and problem.mask.additive
-    widest = _padded(max(problem.head_dim, problem.value_dim))
+    widest = padded(max(problem.head_dim, problem.value_dim))
     return Config(
         rows=tile.rows,
         keys=tile.keys,
         head_dim=problem.head_dim,
         value_dim=problem.value_dim,
-        depth=_padded(problem.head_dim) if problem.head_dim <= MAX_RESIDENT_DEPTH else CHUNK_DEPTH,
-        width=min(_padded(problem.value_dim), MAX_WIDTH),
+        depth=padded(problem.head_dim) if problem.head_dim <= MAX_RESIDENT_DEPTH else CHUNK_DEPTH,
+        width=min(padded(problem.value_dim), MAX_WIDTH),
         has_left=problem.left != UNBOUNDED,
         has_right=problem.right != UNBOUNDED,
         bottom_right=problem.bottom_right,
@@ -109,7 +109,7 @@ def with_parts(config: Config, int8_scores: bool) -> Config:
     return dataclasses.replace(config, depth=depth, depth_tail=depth_tail, width=width, width_tail=width_tail)
 
 
-def _rule(problem: Problem, mode: Mode) -> Rule:
+def make_rule(problem: Problem, mode: Mode) -> Rule:
     mask = problem.mask
     slope_entry_stride, slope_head_stride = problem.slope_strides or (None, None)
     return Rule(
@@ -152,7 +152,7 @@ def common_arguments(
         "inputs": Tensors(**pointers),
         "layouts": Layouts(**{name: layout(each, dtypes[name]) for name, each in strides.items()}),
         "shape": Shape(problem.heads, problem.group, problem.queries, problem.keys, sequences, mode.listed),
-        "rule": _rule(problem, mode),
+        "rule": make_rule(problem, mode),
         "C": Constant(_config(problem, card, tile, mode, strides.values())),
     }
 
@@ -220,12 +220,12 @@ def _swizzles_differ(problem: Problem, mode: Mode) -> bool:
     """Hopper swizzles a tile in shared memory by the bytes along its dense side, up to 128."""
     if any(strides[3] != 1 for strides in (problem.query_strides, problem.key_strides, problem.value_strides)):
         return True
-    row_bytes = (_padded(problem.head_dim) * (1 if mode.int8 else 2), _padded(problem.value_dim) * 2)
+    row_bytes = (padded(problem.head_dim) * (1 if mode.int8 else 2), padded(problem.value_dim) * 2)
     return min(row_bytes[0], 128) != min(row_bytes[1], 128)
 
 
 def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -> Tile:
-    padded_dim = _padded(max(problem.head_dim, problem.value_dim))
+    padded_dim = padded(max(problem.head_dim, problem.value_dim))
     tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
     if card.is_hopper and padded_dim == 128 and not (problem.mask or problem.banded):
         tile = HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if suits_fixed_max(problem) else tile

@@ -1,0 +1,1 @@
+from aule_kernels.sageattention import *  # noqa: F403

@@ -1,0 +1,15 @@
+"""ComfyUI runs this before it imports torch, SageAttention or any node pack."""
+
+import importlib.util
+import logging
+import runpy
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+is_on = runpy.run_path(str(HERE / "comfyui_aule/toggles.py"))["is_on"]
+if is_on("Aule.AsSageAttention", "AULE_AS_SAGEATTENTION") and importlib.util.find_spec("sageattention") is None:
+    # The alias may be imported before this pack is loaded, and must find aule_kernels.
+    sys.path += [str(HERE / "aule_kernels/aliases/sageattention"), str(HERE)]
+    logging.info("Aule: sageattention is not installed, and its calls run on Aule")
