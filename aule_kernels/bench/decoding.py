@@ -20,7 +20,9 @@ def _decoding(name: str, batch: int, keys: int, page_size: int, device: torch.de
     table = torch.randperm(caches.shape[1], dtype=torch.int32, device=device).view(batch, -1)
     lengths = table.new_full((batch,), keys)
     key, value = (cache[table].flatten(1, 2).transpose(1, 2).contiguous() for cache in caches)
-    ours = functools.partial(flash_attn_with_kvcache, query, *caches, cache_seqlens=lengths, block_table=table)
+    ours = functools.partial(
+        flash_attn_with_kvcache, query, caches[0], caches[1], cache_seqlens=lengths, block_table=table
+    )
     theirs = functools.partial(stock_sdpa, query.transpose(1, 2), key, value, enable_gqa=True)
     check_agreement(ours(), theirs().transpose(1, 2))
     return compare(name, "torch, dense", ours, theirs, device)

@@ -66,12 +66,13 @@ class Plan(NamedTuple):
     splits: int
 
 
-def choose_tile(problem: Problem, card: Card) -> Tile:
+def choose_tile(problem: Problem, card: Card, paged: bool) -> Tile:
     rows = min(padded(problem.queries * problem.group), MAX_ROWS)
     row_bytes = padded(problem.head_dim) * problem.dtype.itemsize
     if problem.dtype == torch.float32:
         return Tile(16, 32 if row_bytes <= 512 else 16, 4, 1)
-    stages = 1 if card.is_amd else 3 if card.shared_memory >= 160 * KIB else 2
+    tiles_ahead = 0 if card.is_amd else 2 if card.shared_memory >= 160 * KIB else 1
+    stages = 1 + tiles_ahead * (2 if paged else 1)  # looking a page up takes a stage of its own
     return Tile(rows, 64 if row_bytes <= 256 else 32, 4, stages)
 
 
@@ -89,7 +90,7 @@ def _layouts(call: CacheTensors, *names: str) -> dict[str, Layout]:
 
 
 def make_plan(call: CacheTensors, options: CacheOptions, problem: Problem, card: Card) -> Plan:
-    tile, alibi = choose_tile(problem, card), problem.slope_strides is not None
+    tile, alibi = choose_tile(problem, card, call.block_table is not None), problem.slope_strides is not None
     rotary_positions, rotary_pairs = (0, 0) if call.rotary_cos is None else call.rotary_cos.shape
     config = Config(
         rows=tile.rows,
