@@ -34,7 +34,7 @@ import hypothesis
 
 from aule_kernels.backends.triton.card import stand_in
 from aule_kernels.core import errors, settings
-from aule_kernels.dispatch import cache, kv_cache, routes, routing
+from aule_kernels.dispatch import cache, kv_cache, prologue, routes, routing
 from aule_kernels.dispatch.trials import check, compiling, kv_cache_check
 
 # Seeded, so that a failure repeats. Each test sets its own number of examples.
@@ -83,6 +83,8 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     cache._known.clear()
     routes.forget_routes()
     kv_cache._routes.clear()
+    prologue._routes.clear()
+    prologue._checked.clear()
     routing._failures.clear()
     errors._said.clear()
     settings.environment.cache_clear()

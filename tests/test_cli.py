@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -182,7 +183,8 @@ def test_the_demo_runs_outside_the_checkout(source, tmp_path):
     command = [site / "bin/aule"] if source == "wheel" else ["-m", "aule_kernels"]
     flags, backend = (["--backend=vulkan"], "vulkan") if source == "wheel" else ([], "triton" if GPU else "cpu")
     printed = run(*command, "demo", "--steps=2", *flags, AULE_VULKAN_MAX_HEAD_DIM="256")
-    assert f"18 attention calls: {backend} 18" in printed
+    assert f"12 attention calls: {backend} 12" in printed
+    assert len(re.findall(r"tokens +exact +[\d.]+x on \w+/", printed)) == 2
     assert float(printed.split("stock attention: ")[1].split()[0]) < 0.1
     assert Image.open(tmp_path / "aule-demo.png").size == (512, 512)
 

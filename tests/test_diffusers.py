@@ -450,7 +450,7 @@ def test_this_file_on_the_oldest_diffusers(full):
     version = next(oldest.glob("diffusers-*.dist-info")).name.split("-")[1].removesuffix(".0.dist")
     assert f'"diffusers>={version}"' in (TESTS.parent / "pyproject.toml").read_text()
     chosen = "not oldest" if full else "every_family_matches or general_route or ip_adapter and not compiles"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, TESTS / "test_fusion.py", "-k", chosen]
     done = subprocess.run(
         command,
         capture_output=True,

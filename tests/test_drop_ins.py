@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 import aule_kernels as aule
 from aule_kernels import aliases, sageattention
+from aule_kernels.dispatch import prologue
 
 ROOT = Path(__file__).parent.parent
 
@@ -73,6 +74,12 @@ def test_rope():
     got = aule.flash_attention(query[:, :, :5], key, value, rot_cos=cos[None], rot_sin=sin[None])
     want = torch_sdpa(turned(query[:, :, :5]), turned(key), value, is_causal=True)
     assert_close(*([out, *torch.autograd.grad(out.square().sum(), (query, key))] for out in (got, want)))
+    with aule.configure(backend="triton"), torch.no_grad():
+        out = aule.flash_attention(
+            *(each.to(DEVICE) for each in (query[:, :, :5], key, value)), rot_cos=cos, rot_sin=sin
+        )
+    assert_close(out.cpu(), want)
+    assert len(prologue._routes) == 2 and all(map(callable, prologue._routes.values()))
     for width, tables, message in [
         (8, (cos[:8], sin[:8]), "have 8 positions, but this call needs 9"),
         (8, (cos[:, :2], sin[:, :2]), "need half of head_dim 8"),

@@ -170,7 +170,7 @@ def test_a_trace_is_right_for_new_inputs_and_times_nothing(trace, monkeypatch):
 def test_a_capture_times_and_checks_nothing(clock, monkeypatch):
     monkeypatch.setattr(check, "_try", lambda *_: None)
     capturing = [True]
-    monkeypatch.setattr(routes, "capturing", lambda problem: capturing[0])
+    monkeypatch.setattr(routes, "is_capturing", lambda device: capturing[0])
     clock.costs["cpu"] = 9.0
     assert ran().calls == {"cpu": 1}
     unchecked = ran(*QKV.cuda() if torch.cuda.is_available() else QKV, backend="triton")

@@ -1,5 +1,6 @@
 """RoPE as Aule-Attention has it: whole heads, split in halves, with positions from 0."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 from aule_kernels.api.arrays import as_tensor
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.problem import Options, Tensors, check_call
+from aule_kernels.core.prologue import NotFused, Recipe, Stream
 from aule_kernels.core.rotary import check_tables, rotate
+from aule_kernels.core.scope import current_scope
+from aule_kernels.dispatch import prologue
 
 
 def _check_even(head_dim: int) -> None:
@@ -34,6 +38,15 @@ def precompute_rope_frequencies(
     return angles.cos().to(dtype).to(device), angles.sin().to(dtype).to(device)
 
 
+def _rotated(rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    cos, sin = cos[: rows.shape[2]], sin[: rows.shape[2]]
+    if not torch.compiler.is_compiling() and prologue.may_fuse(rows.device, current_scope().settings(), rows, cos, sin):
+        with contextlib.suppress(NotFused):
+            stream = Stream(rows.transpose(1, 2), cos=cos[None, :, None], sin=sin[None, :, None])
+            return prologue.fused_prologue([stream], [Recipe(interleaved=False)]).transpose(1, 2)
+    return rotate(rows, cos, sin, interleaved=False)
+
+
 def with_rope(tensors: Tensors, options: Options, rot_cos: Any, rot_sin: Any) -> Tensors:
     if rot_cos is None and rot_sin is None:
         return tensors
@@ -47,5 +60,4 @@ def with_rope(tensors: Tensors, options: Options, rot_cos: Any, rot_sin: Any) ->
     check_tables("rot_cos and rot_sin", cos, sin, max(query.shape[2], key.shape[2]), head_dim)
     if 2 * cos.shape[1] != head_dim:
         raise InputError(f"rot_cos and rot_sin have {cos.shape[1]} columns, but need half of head_dim {head_dim}.")
-    query, key = (rotate(rows, cos[: rows.shape[2]], sin[: rows.shape[2]], interleaved=False) for rows in (query, key))
-    return tensors._replace(query=query, key=key)
+    return tensors._replace(query=_rotated(query, cos, sin), key=_rotated(key, cos, sin))

@@ -7,6 +7,7 @@ import itertools
 import json
 import statistics
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,7 +17,19 @@ from rich.progress import Progress
 from rich.table import Table
 
 import aule_kernels as aule
-from aule_kernels.bench import calls, choice, decoding, models, quality, resident, training, variants, workloads
+from aule_kernels.bench import (
+    calls,
+    choice,
+    decoding,
+    models,
+    prologue,
+    quality,
+    resident,
+    training,
+    variants,
+    workloads,
+)
+from aule_kernels.bench.denoisers import MODELS
 from aule_kernels.cli.devices import describe_device, pick_device
 from aule_kernels.core.errors import InputError, UnsupportedError, is_out_of_memory
 from aule_kernels.dispatch.trials import compiling
@@ -44,6 +57,7 @@ _STEP_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Aule ms": lambda row: _milliseconds(row.seconds),
     "Stock ms": lambda row: _milliseconds(row.stock_seconds),
     "Ratio": lambda row: f"{row.ratio:.2f}x",
+    "Unfused": lambda row: f"{row.unfused_ratio:.2f}x" if row.unfused_ratio else "",
     "Calls": lambda row: ", ".join(f"{name} {n} ({n / sum(row.calls.values()):.0%})" for name, n in row.calls.items()),
     "Difference": lambda row: f"{row.difference:.0e}",
 }
@@ -87,9 +101,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites.add_argument("--variants", action="store_true", help="time each Triton kernel that would race for a call")
     suites.add_argument("--training", action="store_true", help="time gradients, packed sequences and windows")
     suites.add_argument("--decoding", action="store_true", help="time decoding from a paged KV cache")
+    suites.add_argument("--prologue", action="store_true", help="time the fused norm and RoPE against a copy")
     suites.add_argument("--quality", action="store_true", help="error against speed for int8 and sparsity")
     suites.add_argument("--shaders", action="store_true", help="time the Vulkan shaders, with data on the device")
-    suites.add_argument("--models", action="store_true", help=f"time whole steps of {', '.join(models.MODELS)}")
+    suites.add_argument("--models", action="store_true", help=f"time whole steps of {', '.join(MODELS)}")
     parser.add_argument("--mode", choices=("eager", "compiled"), help="with --models, only this mode")
 
 
@@ -105,9 +120,9 @@ def _call_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
 
 def _step_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
     # On a CPU the others take minutes a step, and Flux takes 48 GB.
-    names = [name.strip().lower() for name in options.names] or (["sd15"] if device.type == "cpu" else models.MODELS)
-    if unknown := [name for name in names if name not in models.MODELS]:
-        raise InputError(f"Unknown model {unknown[0]!r}. The models are {', '.join(models.MODELS)}.")
+    names = [name.strip().lower() for name in options.names] or (["sd15"] if device.type == "cpu" else MODELS)
+    if unknown := [name for name in names if name not in MODELS]:
+        raise InputError(f"Unknown model {unknown[0]!r}. The models are {', '.join(MODELS)}.")
     modes = [options.mode] if options.mode else ["eager", "compiled"]
     return {f"{name} {mode}": functools.partial(models.measure, name, mode, device) for name in names for mode in modes}
 
@@ -131,16 +146,24 @@ def _run_jobs(jobs: Jobs) -> tuple[list[Any], dict[str, str]]:
     return rows, failures
 
 
+def _comparisons(options: argparse.Namespace) -> ModuleType | None:
+    """The suite that was asked for, if it is a list of cases that each have a peer of their own."""
+    suites = {"training": training, "decoding": decoding, "prologue": prologue}
+    return next((suite for flag, suite in suites.items() if getattr(options, flag)), None)
+
+
 def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dict[str, Callable[[Any], str]]]:
     if options.mode and not options.models:
         raise InputError("--mode goes with --models.")
-    is_fixed_list = options.training or options.decoding or options.quality
+    is_fixed_list = _comparisons(options) or options.quality
     if (is_fixed_list or options.models or options.shaders or options.auto) and (
         options.sharpness != 1 or options.peer != "default"
     ):
         raise InputError("--sharpness and --peer apply only to the benchmark of single calls.")
     if is_fixed_list and options.names:
-        raise InputError("--training, --decoding and --quality run a fixed list of cases, and take no names.")
+        raise InputError(
+            "--training, --decoding, --prologue and --quality run a fixed list of cases, and take no names."
+        )
     if options.variants and options.backend not in (None, "triton"):
         raise InputError("--variants times the triton back end, and takes no other.")
     if options.auto:
@@ -159,8 +182,8 @@ def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dic
             f"{each.name}, matrix={on}": functools.partial(resident.measure, each, on) for each, on in shaders
         }
         return jobs, {title: _CALL_COLUMNS[title] for title in ("Workload", "Kernel", "Aule ms", "TFLOP/s", "Error")}
-    if options.training or options.decoding:
-        return dict((training if options.training else decoding).cases(device)), _TRAINING_COLUMNS
+    if suite := _comparisons(options):
+        return dict(suite.cases(device)), _TRAINING_COLUMNS
     return (
         (_step_jobs(options, device), _STEP_COLUMNS) if options.models else (_call_jobs(options, device), _CALL_COLUMNS)
     )
@@ -175,9 +198,7 @@ def run(options: argparse.Namespace) -> int:
     ):
         rows, failures = _run_jobs(jobs)
     # A mean makes sense only over like rows.
-    has_mean = rows and not (
-        options.training or options.decoding or options.shaders or options.quality or options.variants
-    )
+    has_mean = rows and not (_comparisons(options) or options.shaders or options.quality or options.variants)
     mean = statistics.geometric_mean(row.ratio for row in rows) if has_mean else None
     where = "; ".join(aule.get_backend_info()["vulkan"]["devices"]) if options.shaders else describe_device(device)
     if options.json:

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import statistics
 import time
 import warnings
 from pathlib import Path
@@ -12,13 +13,15 @@ import torch
 from numpy.typing import NDArray
 
 import aule_kernels as aule
+from aule_kernels.bench import glance
 from aule_kernels.cli.devices import pick_device
 from aule_kernels.core.errors import InputError, UnsupportedError, summarise
+from aule_kernels.dispatch.trials import compiling
 from aule_kernels.platform.system import device_name
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 DEFAULT_PROMPT = "a lighthouse on a cliff at sunset, oil painting"
-UNCONDITIONAL_STEPS = 30
+UNCONDITIONAL_STEPS, TIMED_STEPS = 30, 3
 DOWNLOAD_PAUSES = (1, 5)  # seconds
 # The default model's calls are so small that auto would give them all to torch, and show nothing of Aule.
 OWN_BACKENDS = {"cuda": "triton", "cpu": "cpu"}
@@ -98,13 +101,28 @@ def _arguments(pipe: Any, options: argparse.Namespace) -> dict[str, Any]:
     return arguments | ({"num_inference_steps": options.steps} if options.steps else {})
 
 
-def _draw(pipe: Any, label: str, arguments: dict[str, Any], seed: int) -> tuple[NDArray[Any], float]:
-    pipe.set_progress_bar_config(disable=True)
-    pipe(**arguments | {"num_inference_steps": 1, "output_type": "np"})  # compile and warm up, off the clock
+def _draw(pipe: Any, label: str, arguments: dict[str, Any], seed: int) -> NDArray[Any]:
     pipe.set_progress_bar_config(desc=label)
-    start = time.perf_counter()
-    images = pipe(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np").images
-    return images, time.perf_counter() - start
+    return np.asarray(pipe(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np").images)
+
+
+def _time_in_turns(pipe: Any, arguments: dict[str, Any], settings: dict[str, Any]) -> tuple[float, float]:
+    """Aule's and stock's median seconds. Both are warm by now, and they take turns, since a machine's speed drifts."""
+    pipe.set_progress_bar_config(disable=True)
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    for on_aule in (True, False, False, True, True, False):
+        subject = aule.enable(pipe, **settings) if on_aule else aule.disable(pipe)
+        start = time.perf_counter()
+        subject(**arguments | {"num_inference_steps": TIMED_STEPS, "output_type": "np"})
+        seconds[on_aule].append(time.perf_counter() - start)
+    return statistics.median(seconds[True]), statistics.median(seconds[False])
+
+
+def _print_gains(device: torch.device) -> None:
+    print("\nLarger models' attention on this machine, against torch's (above 1 is faster):")
+    for gain in glance.measure(device):
+        found = f"{gain.ratio:.2f}x on {gain.kernel}" if gain.ratio else "no kernel on this device has it"
+        print(f"  {gain.call:32}{gain.mode:14}{found}", flush=True)
 
 
 def _save(images: NDArray[Any], path: Path) -> None:
@@ -137,12 +155,17 @@ def run(options: argparse.Namespace) -> int:
     pipe = _load(options.model.strip(), device)
     arguments = _arguments(pipe, options)
 
-    with aule.record() as report:
-        ours, our_seconds = _draw(aule.enable(pipe, **settings), "Aule ", arguments, options.seed)
-    _save(ours, output)
-    stock, stock_seconds = _draw(aule.disable(pipe), "Stock", arguments, options.seed)
+    with compiling.patiently():
+        with aule.record() as report:
+            ours = _draw(aule.enable(pipe, **settings), "Aule ", arguments, options.seed)
+        _save(ours, output)
+        stock = _draw(aule.disable(pipe), "Stock", arguments, options.seed)
+        our_seconds, stock_seconds = _time_in_turns(pipe, arguments, settings)
     print(f"\n{report}\n")
-    print(f"Time: {our_seconds:.1f} s with Aule, {stock_seconds:.1f} s with stock attention")
+    print(f"{TIMED_STEPS} steps take {our_seconds:.2f} s with Aule, and {stock_seconds:.2f} s with stock attention")
     print(f"Largest difference from stock attention: {np.abs(ours - stock).max() * 255:.3g} of 255 levels")
     print(f"Saved {output}")
+    del pipe  # its memory may be needed
+    with compiling.patiently():
+        _print_gains(device)
     return 0

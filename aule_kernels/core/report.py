@@ -26,6 +26,8 @@ class Report:
     def __init__(self) -> None:
         self._counts: Counter[Call] = Counter()
         self._first_number: dict[str, int] = {}
+        self._fused: Counter[str] = Counter()
+        self._not_fused: Counter[str] = Counter()
         self._lock = forks.lock()
 
     def add(self, call: Call) -> None:
@@ -33,6 +35,14 @@ class Report:
             self._counts[call] += 1
             if call.non_finite:
                 self._first_number.setdefault(call.non_finite, self._counts.total())
+
+    def add_fusion(self, fused: str, refusal: str) -> None:
+        """What one layer's call fused, or else why it fused nothing."""
+        with self._lock:
+            if fused:
+                self._fused[fused] += 1
+            else:
+                self._not_fused[f"not fused: {refusal}"] += 1
 
     def _tally(self, labels: Callable[[Call], Iterable[str]]) -> dict[str, int]:
         totals: Counter[str] = Counter()
@@ -59,7 +69,12 @@ class Report:
     @property
     def fallbacks(self) -> dict[str, int]:
         """Calls by the reason that a preferred back end or kernel did not take them."""
-        return self._tally(lambda call: call.fallbacks)
+        return self._tally(lambda call: call.fallbacks) | dict(self._not_fused)
+
+    @property
+    def fused(self) -> dict[str, int]:
+        """Layers' calls by what ran in one pass before attention, such as "QK-norm and RoPE"."""
+        return dict(self._fused)
 
     @property
     def non_finite(self) -> dict[str, int]:
@@ -81,6 +96,8 @@ class Report:
         lines += [f"{count:6} x {shape}" for shape, count in shapes[:MAX_SHAPE_LINES]]
         if rarer := shapes[MAX_SHAPE_LINES:]:
             lines += [f"{sum(count for _, count in rarer):6} x in {len(rarer)} rarer shapes"]
+        if fused := self.fused:
+            lines += ["Fused:", *(f"{count:6} x {what}" for what, count in fused.items())]
         if fallbacks := self.fallbacks:
             lines += ["Fallbacks:", *(f"{count:6} x {reason}" for reason, count in fallbacks.items())]
         return "\n".join(lines)

@@ -19,13 +19,18 @@ def check_tables(names: str, cos: Tensor, sin: Tensor, positions: int, head_dim:
         raise InputError(f"{names} have {cos.shape[1]} columns, but need 1 to half of head_dim {head_dim}.")
 
 
+def pairs_of(rows: Tensor, interleaved: bool) -> tuple[tuple[Tensor, ...], int]:
+    """The first and the second column of each pair, and the dimension along which to stack them again."""
+    shape, side = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    return rows.unflatten(-1, shape).unbind(side), side
+
+
 def rotate(rows: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turn each pair of columns by its angle, in fp32 or better. `cos` and `sin` broadcast over the rows.
 
     A pair is two neighbours if `interleaved`, and otherwise a column of each half. Further columns stay as they are.
     """
     width, exact = 2 * cos.shape[-1], torch.promote_types(rows.dtype, torch.float32)
-    pair_shape, side = ((-1, 2), -1) if interleaved else ((2, -1), -2)
-    x, y = rows[..., :width].to(exact).unflatten(-1, pair_shape).unbind(side)
+    (x, y), side = pairs_of(rows[..., :width].to(exact), interleaved)
     turned = torch.stack((x * cos - y * sin, y * cos + x * sin), side).flatten(-2).to(rows.dtype)
     return turned if width == rows.shape[-1] else torch.cat((turned, rows[..., width:]), -1)

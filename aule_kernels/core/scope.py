@@ -76,6 +76,11 @@ def count(call: Call) -> None:
         report.add(call)
 
 
+def count_fusion(fused: str, refusal: str) -> None:
+    for report in current_scope().reports:
+        report.add_fusion(fused, refusal)
+
+
 def set_exact(exact: bool) -> None:
     """For a pair of hooks, which have no `with` block between them."""
     if _scope.get().exact != exact:

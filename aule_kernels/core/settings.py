@@ -88,6 +88,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "approximate_range": _span,
     "check_finite": _flag,
     "fp16_sums": _flag,
+    "fuse": _flag,
 }
 
 
@@ -119,6 +120,7 @@ class Settings:
     approximate_range: tuple[float, float] = (0.2, 1.0)
     check_finite: bool = False
     fp16_sums: bool = True
+    fuse: bool = True
 
     def __post_init__(self) -> None:
         for name in _PARSERS:

@@ -4,6 +4,7 @@ Every entry point asks here. Such a call goes to the code that Aule replaced, or
 """
 
 import sys
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -55,6 +56,21 @@ def objection(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
         if type(tensor) not in _ORDINARY:
             return f"a kernel cannot read a {type(tensor).__name__}"
         if reason := _special(tensor):
+            return reason
+    return None
+
+
+def objection_to_any(tensors: Iterable[Tensor | None]) -> str | None:
+    """For a kernel that never runs in a graph."""
+    is_transformed = torch_private.may_transform() or torch_private.may_have_tangents()
+    for tensor in tensors:
+        if tensor is not None and type(tensor) not in _ORDINARY:
+            return f"a kernel cannot read a {type(tensor).__name__}"
+        if (
+            tensor is not None
+            and (is_transformed or tensor.is_nested or tensor.is_sparse)
+            and (reason := _special(tensor))
+        ):
             return reason
     return None
 

@@ -17,7 +17,7 @@ from aule_kernels.core.scope import count, current_scope
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import autograd, gate, routing
 from aule_kernels.dispatch.ops import OPTIONS_SCHEMA, attend, in_graph
-from aule_kernels.dispatch.routes import capturing, dispatch, keep, layout_of
+from aule_kernels.dispatch.routes import dispatch, is_capturing, keep, layout_of
 from aule_kernels.dispatch.trials import kv_cache_check
 
 
@@ -31,11 +31,7 @@ _routes: dict[Hashable, _InPlace | None] = {}
 
 def _is_for_triton(problem: Problem, settings: Settings) -> bool:
     """Where it is not, the calls for each sequence report why."""
-    if settings.backend != "triton" and (settings.backend != "auto" or problem.device.type != "cuda"):
-        return False
-    if problem.empty or settings.check_finite or routing.switched_off("triton", settings):
-        return False
-    if routing.BACKENDS["triton"].refusals(problem, settings):
+    if problem.empty or settings.check_finite or not routing.prefers_triton(problem.device, settings):
         return False
     if reason := kv_cache.refusal(problem):
         say_once(logging.INFO, f"the KV cache is read one sequence at a time: {reason}")
@@ -44,7 +40,7 @@ def _is_for_triton(problem: Problem, settings: Settings) -> bool:
 
 def _plan(call: CacheTensors, options: CacheOptions, settings: Settings) -> _InPlace | None:
     problem = describe_cached(call, options)
-    in_capture = capturing(problem)
+    in_capture = is_capturing(problem.device)
     try:
         if _is_for_triton(problem, settings) and kv_cache_check.is_passed(
             call, options, problem, settings, may_run=not in_capture

@@ -31,8 +31,8 @@ _decisions: dict[Hashable, Decision] = {}
 _routes_lock = forks.lock()
 
 
-def capturing(problem: Problem) -> bool:
-    return problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class Route:
@@ -58,7 +58,7 @@ class Route:
     def holds_now(self) -> bool:
         if self.choice.provisional and not compiling.is_busy():
             return False
-        return self.choice.kernel.capturable or not capturing(self.problem)
+        return self.choice.kernel.capturable or not is_capturing(self.problem.device)
 
     def _nothing(self, tensors: Tensors) -> Result:
         return new_output(self.problem).zero_(), new_lse(self.problem).fill_(-math.inf)
@@ -126,7 +126,7 @@ def find_route(
     if (route := _routes.get(key)) is not None and (route.always_holds or route.holds_now()):
         return route
     problem = describe(tensors, options, training)
-    if capturing(problem):  # not kept: the next eager call runs the trials
+    if is_capturing(problem.device):  # not kept: the next eager call runs the trials
         settings = scope.settings(layer)
         choice = trials.decide_in_capture(problem, settings, replaced)
         return Route(problem, Decision.announced(problem, settings, choice))
@@ -172,7 +172,7 @@ def dispatch(
                 if training and not route.own_backward:  # torch's own autograd, and the caller's hooks
                     raise
                 route.fail(error)
-        if route.settings.check_finite and not capturing(route.problem) and not finite.is_finite(result[0]):
+        if route.settings.check_finite and not is_capturing(route.problem.device) and not finite.is_finite(result[0]):
             route, result = _recomputed(route, tensors)
     except Cancelled as cancelled:
         raise cancelled.error from None

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from aule_kernels.backends.base import Backend, Kernel
 from aule_kernels.backends.cpu import CpuBackend
 from aule_kernels.backends.torch import TILES, TorchBackend
@@ -23,9 +25,10 @@ from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import tuned
 
+_TRITON = TritonBackend()
 # Best first.
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (TritonBackend(), VulkanBackend(), CpuBackend(), TorchBackend())
+    backend.name: backend for backend in (_TRITON, VulkanBackend(), CpuBackend(), TorchBackend())
 }
 HOST = "host"
 
@@ -105,6 +108,12 @@ def switched_off(backend: str, settings: Settings) -> str | None:
     if getattr(settings, backend, True):
         return None
     return f"switched off by the {backend} setting or AULE_{backend.upper()}"
+
+
+def prefers_triton(device: torch.device, settings: Settings) -> bool:
+    """For the work that only Triton has a kernel for, and that is not raced."""
+    is_first = settings.backend == "triton" or (settings.backend == "auto" and device.type == "cuda")
+    return is_first and settings.triton and _TRITON.device_refusal(device) is None
 
 
 class _Offer(NamedTuple):

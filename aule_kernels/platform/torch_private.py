@@ -95,6 +95,12 @@ def may_be_under_mode(class_name: str) -> bool:
     return False
 
 
+def may_have_forward_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those for all modules. If they cannot be listed, it may."""
+    names, everywhere = ("_forward_hooks", "_forward_pre_hooks"), torch.nn.modules.module
+    return any(getattr(module, name, True) or getattr(everywhere, f"_global{name}", True) for name in names)
+
+
 def shortcut(op: Any, run: Callable[..., Any]) -> None:
     """Make calls of `op` go to `run(through_torch, *arguments)`. Without this, they go through torch's dispatcher."""
     # An op is called with the function modes set aside, so there only the true count can tell of a tracer.

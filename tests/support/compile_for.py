@@ -17,8 +17,10 @@ from aule_kernels.backends.triton.kv_cache import plan as kv_cache_plan
 from aule_kernels.backends.triton.launch import check_parameters
 from aule_kernels.backends.triton.mode import Mode
 from aule_kernels.backends.triton.portable import plan
+from aule_kernels.backends.triton.prologue import plan as prologue_plan
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, describe_cached
 from aule_kernels.core.problem import Options, Tensors, describe
+from aule_kernels.core.prologue import Recipe, Stream
 
 MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma|v_mfma|v_wmma")
 # Cards share their fp32 tiles, which on wide heads compile slowly. If they fit these, they fit.
@@ -137,9 +139,23 @@ def kv_cache_programs():
         yield from (("a KV cache's pass", torch.float32, each) for each in (made.append, made.merge))
 
 
+def prologue_programs():
+    rows, weight, table = (torch.empty(*shape, device="meta") for shape in ((2, 99, 24, 128), (128,), (1, 99, 1, 128)))
+    cases = [(Stream(rows.bfloat16(), weight.bfloat16(), None, table, table), Recipe(1e-6, per_column=True))]
+    if full:
+        wide, pairs = rows[0, 0].flatten(), rows[..., :48:2]
+        cases += [(Stream(rows.half(), wide, wide, pairs, pairs), Recipe(1e-6, True, True, interleaved=False))]
+        cases += [(Stream(rows[..., :80], cos=pairs, sin=pairs), Recipe()), (Stream(rows), Recipe(1e-6))]
+    for stream, recipe in cases:
+        strides = stream.rows.transpose(1, 2).stride()
+        yield f"prologue {recipe}", torch.float32, prologue_plan.make_program(stream, recipe, strides, 0, card)
+
+
 results = []
 families = [hopper_programs(), hopper_backward_programs()] * card.is_hopper
-families += [portable_programs(), approximate_programs(), kv_cache_programs()] * ("--hopper" not in sys.argv)
+families += [portable_programs(), approximate_programs(), kv_cache_programs(), prologue_programs()] * (
+    "--hopper" not in sys.argv
+)
 for name, dtype, program in itertools.chain(*families):
     compiled = program.compile(card)
     if not card.is_amd:

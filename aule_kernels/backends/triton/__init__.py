@@ -55,10 +55,13 @@ class TritonBackend(Backend):
     def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
         return (HOPPER, PORTABLE) if settings.triton_hopper and problem.keys >= HOPPER_MIN_KEYS else (PORTABLE,)
 
+    def device_refusal(self, device: torch.device) -> str | None:
+        if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
+            return f"the tensors are on {device.type}, not on a CUDA or ROCm GPU"
+        return card_of(device).unfit or installation.triton_problem()
+
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
-        if problem.device.type != "cuda" and not (problem.device.type == "cpu" and interpreting()):
-            return [f"the tensors are on {problem.device.type}, not on a CUDA or ROCm GPU"]
-        reason = card_of(problem.device).unfit or installation.triton_problem()
+        reason = self.device_refusal(problem.device)
         return [reason] if reason else []
 
     def passed_over(self, problem: Problem, settings: Settings, is_usable: IsUsable) -> str | None:

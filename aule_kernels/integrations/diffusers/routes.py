@@ -109,11 +109,14 @@ class Rebound(NamedTuple):
         return True
 
 
-def rebound(owner: type, layer: Layer) -> Rebound | None:
+def rebound(
+    owner: type, layer: Layer, around: Callable[[Function, int], Function] = lambda attention, _: attention
+) -> Rebound | None:
     """The fast route: a processor's own `__call__`, with Aule behind the two names that it calls attention by.
 
     The copy shares the original's code, so it stays right as diffusers changes. None if the processor is not
-    diffusers' own, or could reach attention some other way.
+    diffusers' own, or could reach attention some other way. `around` may wrap each of the two, and is told which
+    dimension holds its tokens.
     """
     call = inspect.getattr_static(owner, "__call__")
     if not inspect.isfunction(call) or hasattr(call, "__wrapped__") or not call.__module__.startswith("diffusers."):
@@ -135,12 +138,12 @@ def rebound(owner: type, layer: Layer) -> Rebound | None:
             return None
         functions = vars(torch.nn.functional)
         copied += [(functions, name, functions[name]) for name in sorted(names & functions.keys() - ATTENTION_NAMES)]
-        ours = {"scaled_dot_product_attention": functools.partial(sdpa, layer)}
+        ours = {"scaled_dot_product_attention": around(functools.partial(sdpa, layer), 2)}
         scope["F"] = types.SimpleNamespace(**(vars(torch.nn.functional) | ours))
     if "dispatch_attention_fn" in names:
         if "dispatch_attention_fn" not in scope:
             return None
-        scope["dispatch_attention_fn"] = _dispatcher(scope["dispatch_attention_fn"], layer)
+        scope["dispatch_attention_fn"] = around(_dispatcher(scope["dispatch_attention_fn"], layer), 1)
     copy = types.FunctionType(call.__code__, scope, call.__name__, call.__defaults__, call.__closure__)
     copy.__kwdefaults__ = call.__kwdefaults__
     return Rebound(copy, tuple(copied))

@@ -4,9 +4,12 @@ import functools
 import inspect
 from typing import Any
 
+import torch
+
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.settings import Layer
 from aule_kernels.integrations.diffusers import diffusers_private
+from aule_kernels.integrations.diffusers.fusion import Fusion
 from aule_kernels.integrations.diffusers.routes import rebound, run_watched
 
 _ORIGINAL = "_aule_original"
@@ -15,11 +18,15 @@ _ORIGINAL = "_aule_original"
 @functools.cache
 def _twin_class(owner: type, layer: Layer) -> type:
     stock, fast, name = owner.__call__, rebound(owner, layer), owner.__name__
+    fusion = Fusion.of(owner, layer)
 
     @functools.wraps(stock)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if diffusers_private.scores_may_be_skipped():
             return owner.__call__(self, *args, **kwargs)
+        may_fuse = fusion is not None and not torch.compiler.is_compiling()
+        if may_fuse and (fused := fusion.attempt(self, args, kwargs)) is not None:  # type: ignore[union-attr]
+            return fused
         if fast is not None and owner.__call__ is stock and fast.is_current():
             return fast.call(self, *args, **kwargs)
         return run_watched(name, layer, owner.__call__, self, *args, **kwargs)

@@ -1,0 +1,109 @@
+"""One launch for each stream, all writing into the joint sequence."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import triton
+from torch import Tensor
+
+from aule_kernels.backends.triton.arguments import Constant, Layout, Pointer, layout
+from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.memory import allocator
+from aule_kernels.backends.triton.portable.plan import padded
+from aule_kernels.backends.triton.program import Program, load_all
+from aule_kernels.backends.triton.prologue import kernel
+from aule_kernels.core.problem import Strides, strides_like
+from aule_kernels.core.prologue import NotFused, Recipe, Stream
+
+MAX_TILE = 2**14
+VALUES_PER_WARP = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    heads: int
+    padded_heads: int
+    head_dim: int
+    depth: int
+    normalised: bool
+    centred: bool
+    across_heads: bool
+    pairs: int
+    interleaved: bool
+    per_column: bool
+    angles_by_head: bool
+    emulate_bfloat16: bool
+
+
+class Shape(NamedTuple):
+    tokens: int
+    rotated_tokens: int
+    first_token: int  # in the joint sequence
+
+
+def _layout(tensor: Tensor | None) -> Layout | None:
+    if tensor is None:
+        return None
+    batch, token, head, column = (
+        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return layout((batch, head, token, column), tensor.dtype)
+
+
+def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_token: int, card: Card) -> Program:
+    """`out_strides` are over (batch, heads, tokens, head_dim)."""
+    batch, tokens, heads, head_dim = stream.rows.shape
+    config = Config(
+        heads=heads,
+        padded_heads=int(triton.next_power_of_2(heads)),
+        head_dim=head_dim,
+        depth=padded(head_dim),
+        normalised=recipe.eps is not None,
+        centred=recipe.centred,
+        across_heads=recipe.across_heads,
+        pairs=recipe.pairs(stream),
+        interleaved=recipe.interleaved,
+        per_column=recipe.per_column,
+        angles_by_head=stream.cos is not None and stream.cos.shape[2] > 1,
+        emulate_bfloat16=card.is_interpreter,
+    )
+    if (tile := config.padded_heads * config.depth) > MAX_TILE:
+        raise NotFused(f"{heads} heads of {head_dim} are too many for one thread block")
+    arguments = {
+        "stream": Stream._make(
+            None if each is None else Pointer(each.dtype, each.data_ptr() % 16 == 0) for each in stream
+        ),
+        "Out": Pointer(stream.rows.dtype),
+        **{f"{name}_layout": _layout(getattr(stream, name)) for name in ("rows", "cos", "sin")},
+        "out_layout": layout(out_strides, stream.rows.dtype),
+        "shape": Shape(tokens, 0 if stream.cos is None else stream.cos.shape[1], first_token),
+        "eps": float(recipe.eps or 0),
+        "C": Constant(config),
+    }
+    return Program(
+        kernel.normalise_and_rotate, batch * tokens, arguments, {"num_warps": max(tile // VALUES_PER_WARP, 1)}
+    )
+
+
+def prepare(streams: Sequence[Stream], recipes: Sequence[Recipe], card: Card) -> Callable[[Sequence[Stream]], Tensor]:
+    """The result is laid out in the first stream's order, by token or by head."""
+    rows = streams[0].rows
+    batch, _, heads, head_dim = rows.shape
+    *starts, tokens = itertools.accumulate((stream.rows.shape[1] for stream in streams), initial=0)
+    strides = strides_like(rows.transpose(1, 2).stride(), (batch, heads, tokens, head_dim))
+    programs = [
+        make_program(*each, strides, start, card) for *each, start in zip(streams, recipes, starts, strict=True)
+    ]  # type: ignore[call-arg]
+    launches = load_all(card, rows.device, *programs)
+    by_token = (strides[0], strides[2], strides[1], 1)
+    new_out = allocator(rows.device, rows.dtype, (batch, tokens, heads, head_dim), by_token)
+
+    def run(streams: Sequence[Stream]) -> Tensor:
+        out = new_out()
+        for launch, stream in zip(launches, streams, strict=True):
+            launch(stream=stream, Out=out)
+        return out
+
+    return run
