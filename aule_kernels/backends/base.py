@@ -1,6 +1,7 @@
 """What a back end and its kernels offer the dispatcher."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -25,7 +26,9 @@ Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it is wanted
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of query, key, value and mask
 Forward = Callable[[Tensors], Result]
 Backward = Callable[[Tensors, Upstream], Gradients]
-IsUsable = Callable[[str], bool]  # whether the back end of this name is on, and can run on the call's device
+IsUsable = Callable[[str], bool]  # whether the back end of this name is on, runs on the device, and has not failed
+
+LACKING = {"int8": "only the triton back end has it", "sparse": "only the triton, cpu and torch back ends have it"}
 
 
 class Approximation(NamedTuple):
@@ -53,6 +56,7 @@ class Kernel(abc.ABC):
     # True if the forward pass is made of torch operations that autograd follows by itself.
     uses_autograd = False
     capturable = True  # by a CUDA graph
+    is_ours = True  # torch's own kernels round as they please, so their first-use check is a gentle one
     may_crash = False  # its driver can take the process down, so its first-use check runs in another
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
@@ -71,7 +75,7 @@ class Kernel(abc.ABC):
         return reasons
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
-        return Approximation.of(dict.fromkeys(settings.approximations, "only the triton back end has it"))
+        return Approximation.of({name: LACKING[name] for name in settings.approximations})
 
     def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence["Kernel"]:
         """The few kernels to time for a call that this one takes, the likeliest first. `wide` is for `aule tune`."""
@@ -144,6 +148,16 @@ class Backend(abc.ABC):
     def passed_over(self, problem: Problem, settings: Settings, is_usable: IsUsable) -> str | None:
         """Why `auto` does not consider this back end. It may still be named."""
         return None
+
+    def advice(self, problem: Problem, settings: Settings) -> str | None:
+        """For a call that `auto` would have timed it on: the setting that alone keeps it out."""
+        return None
+
+
+def full_precision(problem: Problem) -> contextlib.AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(problem.device.type):
+        return torch.autocast(problem.device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def new_output(problem: Problem) -> Tensor:

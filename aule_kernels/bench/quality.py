@@ -3,21 +3,22 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 import aule_kernels as aule
-from aule_kernels.bench import activations, timing
+from aule_kernels.bench import timing
 from aule_kernels.bench.workloads import standard
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Options, Tensors, describe
+from aule_kernels.core.settings import resolve
 from aule_kernels.dispatch import routing
 from aule_kernels.platform.torch_private import stock_sdpa
 
-MODES: list[tuple[str, float]] = [("exact", 0.0), ("int8", 0.0)]
-MODES += [(precision, sparsity) for sparsity in (0.7, 0.8, 0.9) for precision in ("exact", "int8")]
+SPARSITIES = (0.7, 0.8, 0.9)
+CPU_ROUNDS = 5  # of some seconds each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,31 +33,49 @@ class ModeMeasurement:
     worst_error: float
 
 
-def _planned(tensors: Tensors, precision: str, sparsity: float) -> tuple[str, Callable[[], Tensor]]:
+def _planned(tensors: Tensors, backend: str, precision: str, sparsity: float) -> tuple[str, Callable[[], Tensor]]:
     """The mode's own kernel, even on a card where exact attention would win the race against it."""
     problem = describe(tensors, Options(), False)
-    with aule.configure(backend="triton", fallback=False, precision=precision, sparsity=sparsity) as settings:
+    with aule.configure(backend=backend, fallback=False, precision=precision, sparsity=sparsity) as settings:
         choice = routing.candidates(problem, settings)[0]
+    if declined := choice.kernel.approximation(problem, settings).declined:
+        raise UnsupportedError(declined[0])
     forward = choice.kernel.prepare(problem, settings)
-    return f"triton/{choice.name}", lambda: forward(tensors)[0]
+    return f"{backend}/{choice.name}", lambda: forward(tensors)[0]
 
 
-@functools.lru_cache(1)
-def _layers(device: torch.device) -> list[tuple[Tensors, Tensor]]:
-    captured = activations.capture(device)
-    return [(layer, stock_sdpa(layer.query.float(), layer.key.float(), layer.value.float())) for layer in captured]
+def _error(layer: Tensors, device: torch.device, backend: str, precision: str, sparsity: float) -> float:
+    query, key, value = (tensor.to(device) for tensor in layer[:3])
+    want = stock_sdpa(query.float(), key.float(), value.float())
+    got = _planned(Tensors(query, key, value), backend, precision, sparsity)[1]()
+    return float((got - want).norm() / want.norm())
 
 
-def measure(precision: str, sparsity: float, device: torch.device) -> ModeMeasurement:
-    if device.type != "cuda":
-        raise UnsupportedError("The approximate modes run on the triton back end, which needs a CUDA or ROCm GPU.")
-    errors = [
-        float((_planned(layer, precision, sparsity)[1]() - want).norm() / want.norm())
-        for layer, want in _layers(device)
-    ]
-    video = standard()["wan_self"].tensors(device)
-    kernel, ours = _planned(video, precision, sparsity)
+def _measure(
+    layers: Sequence[Tensors], device: torch.device, backend: str, precision: str, sparsity: float
+) -> ModeMeasurement:
+    errors = [_error(layer, device, backend, precision, sparsity) for layer in layers]
+    workload, rounds = standard()["wan_self"], timing.ROUNDS
+    if device.type == "cpu":
+        workload, rounds = dataclasses.replace(workload, heads=1, dtype="float32"), CPU_ROUNDS
+    video = workload.tensors(device)
+    kernel, ours = _planned(video, backend, precision, sparsity)
     runners: dict[str, timing.Runner] = {"aule": ours, "torch": lambda: stock_sdpa(video.query, video.key, video.value)}
-    times = timing.race(runners, device)
+    times = timing.race(runners, device, rounds)
     speed = (times["aule"], times["torch"], times["torch"] / times["aule"])
     return ModeMeasurement(precision, sparsity, kernel, *speed, statistics.mean(errors), max(errors))
+
+
+def cases(
+    layers: Sequence[Tensors], device: torch.device, backend: str | None
+) -> dict[str, Callable[[], ModeMeasurement]]:
+    """The modes that the back end has. By default, that is the one that takes this device's sparse calls."""
+    if backend in (None, "auto"):
+        own = "cpu" if device.type == "cpu" else "torch"
+        backend = "triton" if routing.prefers_triton(device, resolve()) else own
+    precisions = ("exact", "int8") if backend == "triton" else ("exact",)
+    return {
+        f"{precision}, sparsity {sparsity}": functools.partial(_measure, layers, device, backend, precision, sparsity)
+        for sparsity in (0.0, *SPARSITIES)
+        for precision in precisions
+    }

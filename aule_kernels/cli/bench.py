@@ -7,6 +7,7 @@ import itertools
 import json
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,7 @@ from rich.table import Table
 
 import aule_kernels as aule
 from aule_kernels.bench import (
+    activations,
     calls,
     choice,
     decoding,
@@ -32,6 +34,7 @@ from aule_kernels.bench import (
 from aule_kernels.bench.denoisers import MODELS
 from aule_kernels.cli.devices import describe_device, pick_device
 from aule_kernels.core.errors import InputError, UnsupportedError, is_out_of_memory
+from aule_kernels.core.settings import unquoted
 from aule_kernels.dispatch.trials import compiling
 
 Jobs = dict[str, Callable[[], Any]]
@@ -106,6 +109,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites.add_argument("--shaders", action="store_true", help="time the Vulkan shaders, with data on the device")
     suites.add_argument("--models", action="store_true", help=f"time whole steps of {', '.join(MODELS)}")
     parser.add_argument("--mode", choices=("eager", "compiled"), help="with --models, only this mode")
+    sources = parser.add_mutually_exclusive_group()
+    sources.add_argument("--clip", type=_path, metavar="FILE", help="with --quality, judge on this video")
+    sources.add_argument("--load", type=_path, metavar="FILE", help="with --quality, judge on saved activations")
+    parser.add_argument("--save", type=_path, metavar="FILE", help="with --quality, save the activations")
+
+
+def _path(text: str) -> Path:
+    return Path(unquoted(text)).expanduser()
+
+
+def _quality_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
+    if options.save and options.save.exists():
+        raise InputError(f"{options.save} exists already. Name a new file for --save, or read this one with --load.")
+    if options.load:
+        layers = activations.load(options.load)
+    else:
+        layers = activations.of_clip(options.clip, device) if options.clip else activations.of_photograph(device)
+    if options.save:
+        activations.save(layers, options.save)
+    return dict(quality.cases(layers, device, options.backend and aule.Settings(backend=options.backend).backend))
 
 
 def _call_jobs(options: argparse.Namespace, device: torch.device) -> Jobs:
@@ -155,6 +178,8 @@ def _comparisons(options: argparse.Namespace) -> ModuleType | None:
 def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dict[str, Callable[[Any], str]]]:
     if options.mode and not options.models:
         raise InputError("--mode goes with --models.")
+    if (options.clip or options.load or options.save) and not options.quality:
+        raise InputError("--clip, --load and --save go with --quality.")
     is_fixed_list = _comparisons(options) or options.quality
     if (is_fixed_list or options.models or options.shaders or options.auto) and (
         options.sharpness != 1 or options.peer != "default"
@@ -171,8 +196,7 @@ def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dic
             raise InputError("--auto runs every back end, and takes no --backend.")
         return _call_jobs(options, device), _AUTO_COLUMNS
     if options.quality:
-        modes = {f"{p}, sparsity {s}": functools.partial(quality.measure, p, s, device) for p, s in quality.MODES}
-        return dict(modes), _QUALITY_COLUMNS
+        return _quality_jobs(options, device), _QUALITY_COLUMNS
     if options.shaders:
         if options.backend or options.device:
             raise InputError("--shaders takes no --backend or --device. AULE_VULKAN_DEVICE chooses the GPU.")
@@ -211,7 +235,9 @@ def run(options: argparse.Namespace) -> int:
     for row in rows:
         table.add_row(*(cell(row) for cell in columns.values()))
     print(f"{where}, torch {torch.__version__}." + " A ratio above 1 means that Aule is faster." * ("Ratio" in columns))
-    if device.type == "cpu" and not options.models and any("," not in name for name in jobs):
+    if device.type == "cpu" and options.quality:
+        print("On the CPU, the times are for one head in fp32.")
+    elif device.type == "cpu" and not options.models and any("," not in name for name in jobs):
         print("On the CPU, the named workloads are cut to fp32, 2 heads and 4,096 tokens.")
     if rows:
         Console(width=max(Console().width, 160 if options.variants else 110)).print(table)

@@ -29,6 +29,8 @@ def _special(tensor: Tensor) -> str | None:
         return _TRANSFORMED
     if unpack_dual(tensor).tangent is not None:
         return "a kernel has no forward-mode derivative"
+    if not (tensor.is_cuda or tensor.is_cpu) and torch_private.has_no_memory(tensor):
+        return "a kernel cannot read a tensor that has no data pointer"
     return None
 
 
@@ -46,7 +48,8 @@ def objection(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
     if (
         type(query) is type(key) is type(value) is Tensor
         and mask is None
-        and not (query.is_meta or query.is_nested or key.is_nested or query.is_sparse)
+        and (query.is_cuda or query.is_cpu)
+        and not (query.is_nested or key.is_nested or query.is_sparse)
         and not (torch_private.may_transform() or torch_private.may_have_tangents() or torch_private.is_tracing())
     ):
         return None

@@ -169,7 +169,10 @@ def _passed_over(backend: Backend, problem: Problem, settings: Settings) -> str 
         return None
 
     def is_usable(name: str) -> bool:
-        return not (switched_off(name, settings) or BACKENDS[name].refusals(problem, settings))
+        if switched_off(name, settings) or BACKENDS[name].refusals(problem, settings):
+            return False
+        offer = _offer(BACKENDS[name], problem, settings, None)
+        return bool(offer.kernels or not offer.failures)
 
     return switched_off(backend.name, settings) or backend.passed_over(problem, settings, is_usable)
 
@@ -182,6 +185,8 @@ def candidates(problem: Problem, settings: Settings, vet: Vet | None = None) -> 
         if _passed_over(backend, problem, settings):
             continue
         kernels, refusals, failures = _offer(backend, problem, settings, vet)
+        if backend.name != settings.backend and (advice := backend.advice(problem, settings)):
+            say_once(logging.WARNING, advice)
         fallbacks += [f"{backend.name}: {reason}" for reason in dict.fromkeys(failures + refusals)]
         choices += [choice_of(backend.name, kernel, problem, settings, *fallbacks) for kernel in kernels]
         if backend.name == settings.backend and (kernels or not settings.fallback):

@@ -9,11 +9,12 @@ from aule_kernels.backends.base import Backend, Backward, Forward, IsUsable, Ker
 from aule_kernels.backends.cpu import threads
 from aule_kernels.backends.cpu.backward import backward
 from aule_kernels.backends.cpu.forward import forward
+from aule_kernels.backends.sparse import WithSparse
 from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
 
 
-class NumpyKernel(Kernel):
+class NumpyKernel(WithSparse):
     name = "numpy"
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from aule_kernels.backends.base import Backend, Kernel, Status
-from aule_kernels.backends.torch.fused import FusedKernel
+from aule_kernels.backends.torch.fused import FUSED
 from aule_kernels.backends.torch.tiles import TiledKernel
 from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
 
 __all__ = ["FUSED", "TILES", "TorchBackend"]
 
-FUSED = FusedKernel()
 TILES = TiledKernel()
 
 

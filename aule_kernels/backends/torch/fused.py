@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from aule_kernels.backends.base import Backward, Forward, Gradients, Kernel, Result, Upstream, compact
+from aule_kernels.backends.base import Backward, Forward, Gradients, Result, Upstream, compact
+from aule_kernels.backends.sparse import WithSparse
 from aule_kernels.backends.torch.switches import without_cudnn
 from aule_kernels.core.problem import DTYPES, HALF_DTYPES, Problem, Tensors
 from aule_kernels.core.settings import Settings
@@ -18,12 +19,26 @@ from aule_kernels.platform.torch_private import may_autocast, sdpa_choice, stock
 SMALL_SCORES = 2**24
 # torch's GPU kernels multiply a bias by log2(e). Below this it overflows; at this it still swamps any score.
 LOWEST_BIAS = -1e37
-FUSED_CHOICES = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+TOO_LARGE = "it would build the whole score matrix"
+# On MPS torch reports every call as unfused, and picks its Metal kernel further down.
+METAL_KERNEL_SINCE = "2.14"
+METAL_HEAD_DIMS = (32, 64, 72, 80, 96, 128, 256)
+METAL_MIN_QUERIES = 9
 
 
 def _avoids_cudnn(problem: Problem) -> bool:
     """Its backward pass keeps the strides of a shape's first output gradient, and gives NaN under very low scores."""
     return problem.needs_grad and problem.device.type == "cuda" and not torch.version.hip
+
+
+def _has_metal_kernel(problem: Problem) -> bool:
+    return (
+        torch.__version__ >= METAL_KERNEL_SINCE  # which compares as a version
+        and not problem.needs_grad
+        and problem.head_dim == problem.value_dim
+        and problem.head_dim in METAL_HEAD_DIMS
+        and problem.queries >= METAL_MIN_QUERIES
+    )
 
 
 def _is_fused(problem: Problem, kv_heads: int) -> bool:
@@ -34,7 +49,7 @@ def _is_fused(problem: Problem, kv_heads: int) -> bool:
         return row.expand(problem.batch, heads, length, width).requires_grad_(needs_grad)
 
     if problem.device.type not in ("cpu", "cuda", "xpu"):
-        return False
+        return problem.device.type == "mps" and _has_metal_kernel(problem)
     mask = stand_in(problem.heads, problem.queries, problem.keys, problem.mask.needs_grad) if problem.mask else None
     try:
         with without_cudnn() if _avoids_cudnn(problem) else contextlib.nullcontext():
@@ -48,7 +63,7 @@ def _is_fused(problem: Problem, kv_heads: int) -> bool:
             )
     except RuntimeError:  # torch's way to say that the user has switched off every kernel that fits
         return False
-    return choice in [fused.value for fused in FUSED_CHOICES]
+    return choice not in (SDPBackend.ERROR.value, SDPBackend.MATH.value)  # Intel's is called OVERRIDEABLE
 
 
 def _is_small(problem: Problem) -> bool:
@@ -108,12 +123,17 @@ def _forward(causal: bool, scale: float | None, copy: bool, group: int, repeats:
     return without_autocast
 
 
-class FusedKernel(Kernel):
+class FusedKernel(WithSparse):
     name = "sdpa"
     dtypes = DTYPES
     takes_extras = False
     differentiates_masks = True
     uses_autograd = True
+    is_ours = False
+
+    def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int] | None:
+        """On ROCm, torch may pick a kernel that was never built for the card, whose launch fails in silence."""
+        return None if problem.device.type == "cpu" else (256, 256)
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         mask, causal, trains = problem.mask, problem.causal, problem.needs_grad
@@ -134,7 +154,7 @@ class FusedKernel(Kernel):
         # The fused kernels need a mask with a column for each key.
         widens_mask = mask and mask.strides[2] and not mask.strides[3] and problem.keys > 1
         if not (reasons or _is_small(problem) or (not widens_mask and _is_fused(problem, problem.heads))):
-            reasons.append("it would build the whole score matrix")
+            reasons.append(TOO_LARGE)
         return reasons
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
@@ -155,3 +175,6 @@ class FusedKernel(Kernel):
             return query_grad, key_grad, value_grad, None
 
         return backward
+
+
+FUSED = FusedKernel()

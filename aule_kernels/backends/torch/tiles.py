@@ -3,17 +3,28 @@
 A tile holds whole rows of scores, so its softmax is the plain one, and memory is linear in the keys.
 """
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aule_kernels.backends.base import Backward, Forward, Gradients, Kernel, Result, Upstream, new_lse, new_output
+from aule_kernels.backends.base import (
+    Backward,
+    Forward,
+    Gradients,
+    Kernel,
+    Result,
+    Upstream,
+    full_precision,
+    new_lse,
+    new_output,
+)
+from aule_kernels.backends.sparse import WithSparse
 from aule_kernels.backends.tiling import Segment, blocks, cut, segments
+from aule_kernels.backends.torch.slices import SLICED
 from aule_kernels.core import dropout
 from aule_kernels.core.problem import DTYPES, UNBOUNDED, Problem, Tensors
 from aule_kernels.core.scope import check_cancel
@@ -129,12 +140,6 @@ def _softmax(problem: Problem, tensors: Tensors, tile: Tile, query: Tensor, key:
     return Softmax(weights, lse, capped, keep)
 
 
-def _full_precision(problem: Problem) -> contextlib.AbstractContextManager[object]:
-    if torch.amp.is_autocast_available(problem.device.type):
-        return torch.autocast(problem.device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
 def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Once, and not by every product. A GPU's matrix library also cannot index a very large stride."""
     return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
@@ -144,7 +149,7 @@ def _forward(problem: Problem, tensors: Tensors) -> Result:
     exact = torch.promote_types(problem.dtype, torch.float32)
     with_lse = problem.needs_lse or problem.needs_grad
     out, lse = new_output(problem).zero_(), new_lse(problem).fill_(-math.inf) if with_lse else None
-    with torch.no_grad(), _full_precision(problem):
+    with torch.no_grad(), full_precision(problem):
         keys, values = _dense(tensors.key, exact), _dense(tensors.value, exact)
         for tile in _tiles(problem, tensors):
             query = tile.stacked(tensors.query[tile.of_queries].to(exact))
@@ -160,7 +165,7 @@ def _forward(problem: Problem, tensors: Tensors) -> Result:
 def _backward(problem: Problem, tensors: Tensors, upstream: Upstream) -> Gradients:
     exact = torch.promote_types(problem.dtype, torch.float32)
     mask = tensors.mask if problem.mask and problem.mask.needs_grad else None
-    with torch.no_grad(), _full_precision(problem):
+    with torch.no_grad(), full_precision(problem):
         keys, values = _dense(tensors.key, exact), _dense(tensors.value, exact)
         query_grad, key_grad, value_grad = (torch.zeros_like(tensor) for tensor in (tensors.query, keys, values))
         mask_grad = None if mask is None else torch.zeros_like(mask, dtype=exact)
@@ -187,10 +192,14 @@ def _backward(problem: Problem, tensors: Tensors, upstream: Upstream) -> Gradien
     return query_grad, key_grad.to(problem.dtype), value_grad.to(problem.dtype), mask_grad
 
 
-class TiledKernel(Kernel):
+class TiledKernel(WithSparse):
     name = "tiles"
     dtypes = DTYPES
     differentiates_masks = True
+
+    def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence[Kernel]:
+        stock = () if SLICED.refusals(problem, settings) else SLICED.rivals(problem, settings)
+        return (*stock, *super().rivals(problem, settings))
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
         return functools.partial(_forward, problem)

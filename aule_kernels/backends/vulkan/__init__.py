@@ -1,5 +1,6 @@
 """Our compute shaders, for any GPU with a Vulkan driver. Vulkan itself is loaded on first use."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -147,6 +148,17 @@ class VulkanBackend(Backend):
         if (width := max(problem.head_dim, problem.value_dim)) > settings.vulkan_max_head_dim:
             return [f"head_dim {width} is above vulkan_max_head_dim ({settings.vulkan_max_head_dim})"]
         return []
+
+    def advice(self, problem: Problem, settings: Settings) -> str | None:
+        if (width := max(problem.head_dim, problem.value_dim)) <= settings.vulkan_max_head_dim:
+            return None
+        raised = dataclasses.replace(settings, vulkan_max_head_dim=width)
+        if self.refusals(problem, raised) or SCALAR.refusals(problem, raised):
+            return None
+        return (
+            f"Vulkan was not tried on heads of {width}. With vulkan_max_head_dim={width} (or "
+            f"AULE_VULKAN_MAX_HEAD_DIM={width}), it is timed on them too, and runs if it is faster."
+        )
 
     def runs_on(self, problem: Problem, settings: Settings) -> Hashable:
         return problem.device, settings.vulkan_device

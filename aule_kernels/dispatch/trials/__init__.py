@@ -59,20 +59,35 @@ def _placed(choices: list[Choice], entry: cache.Entry) -> list[Choice]:
     return choices[:1]
 
 
+def _all_sparse_or_none(choices: list[Choice]) -> list[Choice]:
+    """A race's slice is too short to show what sparsity gains, so the first choice settles whether a call gets it."""
+    first = choices[0]
+    is_sparse = "sparse" in first.approximations
+    if is_sparse and first.backend == "triton":
+        return [first]
+    return [choice for choice in choices if ("sparse" in choice.approximations) == is_sparse]
+
+
 def _contenders(
     problem: Problem, settings: Settings, replaced: Replaced | None, vet: routing.Vet | None = None
 ) -> list[Choice]:
     """One choice if the matter is settled, and otherwise all that are to be timed."""
-    choices = routing.candidates(problem, settings, vet)
-    if replaced and settings.backend != "torch" and any(choice.backend == "torch" for choice in choices):
+    choices = _all_sparse_or_none(routing.candidates(problem, settings, vet))
+    is_sparse = "sparse" in choices[0].approximations
+    if (
+        replaced
+        and not is_sparse
+        and settings.backend != "torch"
+        and any(choice.backend == "torch" for choice in choices)
+    ):
         stand_in = next(choice for choice in choices if choice.backend == "torch")
         host = stand_in._replace(backend=HOST, host=replaced.name)
         # What our kernels do not take goes to the host, untimed.
         others = [choice for choice in choices if choice is not stand_in]
         choices = [host, *others] if choices[0] is stand_in else [*choices, host]
     first = choices[0]
-    # A packed call cannot be sliced, and torch has no fused kernel for it. Sparse attention's gain needs no proof.
-    if problem.empty or problem.sequences or "sparse" in first.approximations:
+    # A packed call cannot be sliced, and torch has no fused kernel for it.
+    if problem.empty or problem.sequences:
         return [first]
     entry = cache.find(race.key_of(choices, problem, settings)) if len(choices) > 1 else None
     return _placed(choices, entry) if entry else choices
@@ -149,7 +164,8 @@ def decide_in_capture(problem: Problem, settings: Settings, replaced: Replaced |
     def vet(backend: str, kernel: Kernel) -> str | None:
         if not kernel.capturable:
             return "a CUDA graph cannot capture its work"
-        if not problem.empty and check.outcome(backend, kernel, problem, settings) != check.PASSED:
+        outcome = check.PASSED if problem.empty else check.outcome(backend, kernel, problem, settings)
+        if outcome == check.FAILED or (outcome is None and kernel.is_ours):
             return "it has not passed its first-use check, which cannot run in a capture. Make the call once before"
         return None
 

@@ -57,7 +57,7 @@ def errors(kernel: Kernel, probe: Probe, device: torch.device, settings: Setting
             upstream = Upstream(out, lse, out_grad.to(device), None)
             got |= _named(kernel.prepare_backward(problem, settings)(tensors, upstream))
 
-    allowed = _APPROXIMATE_TOLERANCE if probe.int8 or probe.sparse else OUTPUT_TOLERANCE[probe.dtype]
+    allowed = _APPROXIMATE_TOLERANCE if probe.int8 or probe.sparse or probe.gentle else OUTPUT_TOLERANCE[probe.dtype]
     tolerances = {"output": allowed, "log-sum-exp": OUTPUT_TOLERANCE["float32"]}
     found = {}
     for name, want in _expected(probe, out_grad).items():
@@ -107,6 +107,7 @@ def _subject(backend: str, kernel: Kernel, problem: Problem, settings: Settings)
     if (lengths := kernel.probe_lengths(problem, settings)) is None:
         return None
     probe = Probe.of(problem, lengths, kernel.approximation(problem, settings).applied)
+    probe = probe if kernel.is_ours else probe.made_gentle()
     where = system.describe(problem.device, routing.BACKENDS[backend].identity(settings))
     variant = f" ({kernel.detail})" * bool(kernel.detail)
     return probe, cache.Key("check", where, f"{backend}/{kernel.name}{variant}: {probe}")

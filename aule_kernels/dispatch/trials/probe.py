@@ -58,6 +58,7 @@ class Probe(NamedTuple):
     int8: bool = False
     sparse: bool = False
     deterministic: bool = False
+    gentle: bool = False  # plain tensors that any working kernel gets nearly right
 
     @classmethod
     def of(cls, problem: Problem, lengths: tuple[int, int], approximations: tuple[str, ...]) -> "Probe":
@@ -93,6 +94,11 @@ class Probe(NamedTuple):
             mask_aligned=mask.aligned,
         )
 
+    def made_gentle(self) -> "Probe":
+        """With only what torch picks a kernel by."""
+        shape = (self.dtype, self.head_dim, self.value_dim, self.queries, self.keys)
+        return Probe(*shape, mask=self.mask, mask_rows=self.mask_rows, causal=self.causal, gentle=True)
+
     def __str__(self) -> str:
         given = {name: value for name, value in self._asdict().items() if value != self._field_defaults.get(name)}
         return ", ".join(name if value is True else f"{name} {value}" for name, value in given.items())
@@ -113,6 +119,9 @@ class Probe(NamedTuple):
     def tensors(self, device: torch.device) -> Tensors:
         """The same on every device and in every run. torch's own generator is left alone."""
         generator = torch.Generator().manual_seed(0)
+        if self.gentle:
+            query, key, value = (each.to(device, getattr(torch, self.dtype)) for each in self._normal(generator))
+            return Tensors(query, key, value, self._mask(generator).to(device) if self.mask else None)
         operands = self._clustered(generator) if self.sparse else self._sharp(generator)
         query, key, value = (
             _laid_out(values.to(getattr(torch, self.dtype)), spacing, self.aligned, device)

@@ -1,0 +1,126 @@
+"""Sparse attention around any dense kernel, in torch operations that every device has.
+
+Queries and keys are sorted so that neighbours are alike. Each block of queries then gathers the groups of keys that
+matter most to it, and the mean of every other group. That makes a batch of short dense calls under a key mask.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from aule_kernels.backends.base import LACKING, Approximation, Forward, Kernel, Result, full_precision, new_output
+from aule_kernels.backends.sparse.grouping import order_of, second_moment
+from aule_kernels.backends.sparse.ranking import KEY_GROUP, QUERY_BLOCK, QUERY_POOL, Keys, picks_of, summarised
+from aule_kernels.backends.tiling import blocks, cut
+from aule_kernels.core.problem import Options, Problem, Tensors, describe
+from aule_kernels.core.scope import check_cancel
+from aule_kernels.core.settings import Settings
+
+MAX_HEAD_DIM = 128
+# Below these, sorting and gathering cost more than they save.
+MIN_LENGTH = 8192
+MIN_SPARSITY = 0.6
+# The most tokens that are sorted, or gathered, at once. A CPU wants them in its cache, and a GPU wants few launches.
+TOKENS_AT_ONCE = {"cpu": 2**15}
+GPU_TOKENS_AT_ONCE = 2**18
+
+
+def objection(problem: Problem, settings: Settings) -> str | None:
+    width = max(problem.head_dim, problem.value_dim)
+    checks = {
+        f"head_dim {width} is above {MAX_HEAD_DIM}": width > MAX_HEAD_DIM,
+        "it is inference-only": problem.needs_grad,
+        "the call needs an exact log-sum-exp": problem.needs_lse,
+        **dict.fromkeys((f"no support for {extra}" for extra in problem.extras), True),
+        "the call is short, or cross-attention": min(problem.queries, problem.keys) < MIN_LENGTH,
+        "the call is causal, or has a mask for each query": problem.banded
+        or (problem.mask and problem.mask.strides[2]),
+        "it does not take float64": problem.dtype == torch.float64,
+        f"without Triton, a sparsity below {MIN_SPARSITY} gains nothing": settings.sparsity < MIN_SPARSITY,
+    }
+    return next((why for why, holds in checks.items() if holds), None)
+
+
+def _key_bias(problem: Problem, mask: Tensor | None) -> Tensor:
+    """(batch, heads, keys), in fp32."""
+    shape = (problem.batch, problem.heads, problem.keys)
+    if mask is None:
+        return torch.zeros((), dtype=torch.float32, device=problem.device).expand(shape)
+    row = mask[(None,) * (4 - mask.ndim)][:, :, 0]
+    return (row.float().log() if mask.dtype == torch.bool else row.float()).expand(shape)
+
+
+def _sorted_heads(problem: Problem, tensors: Tensors, at_once: int) -> Iterator[tuple[int, int, Tensor, Keys]]:
+    """Each query head's batch entry, its index, the order of its queries, and its keys."""
+    bias, group = _key_bias(problem, tensors.mask), problem.group
+    heads_at_once = max(at_once // max(problem.queries * group, problem.keys), 1)
+    for entry in range(problem.batch):
+        for kv_heads in blocks(range(problem.kv_heads), heads_at_once):
+            check_cancel()
+            heads = range(kv_heads.start * group, kv_heads.stop * group)
+            query, key = tensors.query[entry, cut(heads)], tensors.key[entry, cut(kv_heads)]
+            query_orders = order_of(query, second_moment(key, centred=True).repeat_interleave(group, 0), QUERY_POOL)
+            key_orders = order_of(key, second_moment(query).unflatten(0, (-1, group)).mean(1), KEY_GROUP)
+            for index, head in enumerate(heads):
+                own = entry, head // group
+                keys = summarised(tensors.key[own], tensors.value[own], bias[entry, head], key_orders[index // group])
+                yield entry, head, query_orders[index], keys
+
+
+def _forward(dense: Kernel, problem: Problem, settings: Settings, tensors: Tensors) -> Result:
+    out, at_once = new_output(problem), TOKENS_AT_ONCE.get(problem.device.type, GPU_TOKENS_AT_ONCE)
+    planned: dict[Problem, Forward] = {}
+
+    def attend(gathered: Tensors) -> Tensor:
+        inner = describe(gathered, Options(scale=problem.scale), training=False)
+        if inner not in planned:
+            planned[inner] = dense.prepare(inner, settings)
+        return planned[inner](gathered)[0]
+
+    with torch.no_grad(), full_precision(problem):
+        for entry, head, order, keys in _sorted_heads(problem, tensors, at_once):
+            # The last block is filled up with copies of the last query.
+            rows = torch.cat([order, order[-1:].expand(-problem.queries % QUERY_BLOCK)])
+            query = tensors.query[entry, head].index_select(0, rows).view(-1, 1, QUERY_BLOCK, problem.head_dim)
+            picks = picks_of(query[:, 0], keys, problem.scale, settings.sparsity)
+            results = []
+            for own in blocks(range(len(query)), max(at_once // picks.length, 2)):
+                check_cancel()
+                results.append(attend(Tensors(query[cut(own)], *keys.gathered(picks.rows(cut(own))))))
+            out[entry, head, order] = torch.cat(results).view(-1, problem.value_dim)[: problem.queries]
+    return out, None
+
+
+def _approximation(settings: Settings, objection_to_sparse: str | None) -> Approximation:
+    objections = LACKING | {"sparse": objection_to_sparse}
+    return Approximation.of({name: objections[name] for name in settings.approximations})
+
+
+class SparseKernel(Kernel):
+    def __init__(self, dense: Kernel) -> None:
+        self.dense, self.name = dense, dense.name
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        return [reason] if (reason := objection(problem, settings)) else self.dense.refusals(problem, settings)
+
+    def approximation(self, problem: Problem, settings: Settings) -> Approximation:
+        return _approximation(settings, None)
+
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        return functools.partial(_forward, self.dense, problem, settings)
+
+
+class WithSparse(Kernel):
+    """A dense kernel that takes key masks, and so can serve sparse calls."""
+
+    @functools.cached_property
+    def sparse(self) -> SparseKernel:
+        return SparseKernel(self)
+
+    def approximation(self, problem: Problem, settings: Settings) -> Approximation:
+        return _approximation(settings, objection(problem, settings) or "the first choice for this call cannot do it")
+
+    def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence[Kernel]:
+        return (self,) if objection(problem, settings) else (self.sparse, self)
