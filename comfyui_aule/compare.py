@@ -26,7 +26,7 @@ EXACT_ROWS: dict[str, dict[str, Any]] = {
 }
 FAST_ROWS: dict[str, dict[str, Any]] = {
     "int8": {"backend": "triton", "precision": "int8"},
-    "sparse": {"backend": "triton", "sparsity": 0.8},
+    "sparse": {"backend": "auto", "sparsity": 0.8},
 }
 
 

@@ -58,7 +58,7 @@ def approximation_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
         "precision": (["exact", "int8"], {"default": "exact", "tooltip": precision}),
         "sparsity": share(
             0.0,
-            "For video: the share of attention to summarise. 0 is exact; try 0.8. Needs Triton.",
+            "For video: the share of attention to summarise. 0 is exact; try 0.8.",
             0.95,
             advanced=False,
         ),

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support.contract import HOPPER, PORTABLE, TARGETS, assert_matches_reference, inputs, normal, target_param
+from support.contract import HOPPER, PORTABLE, TARGETS, assert_matches_reference, clustered, inputs, target_param
 
 import aule_kernels as aule
 from aule_kernels.backends.triton import mode
@@ -40,21 +40,6 @@ def error(got, want):
 
 def exact(tensors, causal=False):
     return plain_attention(tensors, Options(causal))[0]
-
-
-def clustered(dtype, length, heads=1, kv_heads=1, head_dim=64, text=0):
-    """Tokens of a few kinds, shuffled. Each attends mostly to its own kind; `text` of them form one more."""
-    kinds = torch.randint(8, (length,))
-    kinds[:text] = 8
-    centres = torch.randn(3, 9, head_dim)
-    centres[1] = centres[0]
-    sizes = (heads, kv_heads, kv_heads)
-    return Tensors(
-        *(
-            (centre[kinds] * 0.8 + normal(1, n, length, head_dim) * 0.3).to(dtype)
-            for centre, n in zip(centres, sizes, strict=True)
-        )
-    )
 
 
 @both_kernels
@@ -176,7 +161,7 @@ def test_sparse_finds_structure_and_does_not_starve_text(target, precision):
 @pytest.mark.parametrize(
     ("backend", "queries", "training", "reasons"),
     [
-        ("cpu", 600, False, ["only the triton back end has it"] * 2),
+        ("vulkan", 600, False, ["only the triton back end has it", "only the triton, cpu and torch back ends have it"]),
         ("triton", 50, False, ["the call is short", "the call is short, or cross-attention"]),
         ("triton", 600, True, ["it is inference-only"] * 2),
     ],

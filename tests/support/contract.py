@@ -255,3 +255,18 @@ def one_of(*choices):
 
 def between(low, high):
     return strategies.integers(low, high)
+
+
+def clustered(dtype, length, heads=1, kv_heads=1, head_dim=64, text=0):
+    """Tokens of a few kinds, shuffled. Each attends mostly to its own kind; `text` of them form one more."""
+    kinds = torch.randint(8, (length,))
+    kinds[:text] = 8
+    centres = torch.randn(3, 9, head_dim)
+    centres[1] = centres[0]
+    sizes = (heads, kv_heads, kv_heads)
+    return Tensors(
+        *(
+            (centre[kinds] * 0.8 + normal(1, n, length, head_dim) * 0.3).to(dtype)
+            for centre, n in zip(centres, sizes, strict=True)
+        )
+    )

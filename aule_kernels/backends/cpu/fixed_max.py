@@ -21,6 +21,8 @@ PANEL_ROWS = 64
 SMALL_PRODUCT = 10**6  # OpenBLAS's limit, in multiply-adds
 # Sums between these show that no weight that matters overflowed or underflowed.
 SAFE_SUMS = (2.0**-40, 2.0**120)
+# A key's bias becomes a factor on its value. Beyond this, the factor could underflow where its weight matters.
+MAX_KEY_BIAS = 20
 LOG2_E = math.log2(math.e)
 
 
@@ -49,7 +51,7 @@ def _evenly(total: int, most: int) -> tuple[int, int]:
     return parts, -(-total // parts)
 
 
-def _pack(key: Floats, value: Floats) -> tuple[Floats, Floats]:
+def _pack(key: Floats, value: Floats, factors: Floats | None) -> tuple[Floats, Floats]:
     """Whole tiles of panels, padded with zeros. The values gain a column of ones, to sum the weights."""
     (length, depth), width = key.shape, value.shape[1]
     budget = SMALL_PRODUCT // PANEL_ROWS if _recipe().panels else sys.maxsize
@@ -66,12 +68,18 @@ def _pack(key: Floats, value: Floats) -> tuple[Floats, Floats]:
         tile = value[index * tile_keys :][:tile_keys]
         staged[: len(tile), :width], staged[: len(tile), width], staged[len(tile) :] = tile, 1, 0
         values[index] = staged.T
+        if factors is not None:
+            values[index, :, : len(tile)] *= factors[index * tile_keys :][:tile_keys]
     return keys.reshape(tiles, key_parts, part_keys, depth), values.reshape(tiles, value_parts, part_width, tile_keys)
 
 
 def fixed_max_softmax(head: Head, rows: range, query: Floats, key: Floats, value: Floats) -> Softmax | None:
-    """None if the scores proved too far from 0."""
-    recipe, (keys, values), width = _recipe(), _pack(key, value), value.shape[1]
+    """None if the scores proved too far from 0. An additive mask must be the same for every query."""
+    bias = head.key_bias
+    if bias is not None and not ((np.abs(bias) <= MAX_KEY_BIAS) | (bias == -np.inf)).all():
+        return None
+    recipe, width = _recipe(), value.shape[1]
+    keys, values = _pack(key, value, None if bias is None else np.exp(bias))
     tile_keys = values.shape[3]
     height = PANEL_ROWS if recipe.panels else _evenly(len(rows), 2 * TILE_ROWS)[1]
     groups, panels = _evenly(-(-len(rows) // height), TILE_ROWS // height)
@@ -84,7 +92,7 @@ def fixed_max_softmax(head: Head, rows: range, query: Floats, key: Floats, value
     weights = scores.reshape(panels, 1, tile_keys, height)
     sums, product = (_aligned(panels, *values.shape[1:3], height) for _ in range(2))
     result = np.empty((groups, panels, height, values.shape[1] * values.shape[2]), np.float32)
-    hides = head.mask is not None or head.problem.banded
+    hides = (head.mask is not None and bias is None) or head.problem.banded
     for group in range(groups):
         own_rows = rows[group * panels * height :][: panels * height]
         visible = head.segment.visible_keys(head.problem, own_rows)

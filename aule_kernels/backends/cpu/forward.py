@@ -49,7 +49,7 @@ def forward(problem: Problem, tensors: Tensors) -> Result:
     lses = lse.numpy()
     if problem.sequences is not None:  # tokens after the last sequence belong to none
         outs[:], lses[:] = 0, -np.inf
-    biased = problem.slope_strides is not None or (problem.mask and problem.mask.additive)
+    biased = problem.slope_strides is not None or (problem.mask and problem.mask.additive and problem.mask.strides[2])
     plain = not (biased or problem.softcap or problem.dropout_p)
 
     def finish(head: Head, rows: range, softmax: Softmax) -> None:

@@ -72,6 +72,11 @@ class Head:
         assert self.mask is not None
         return self.mask[cut(rows) if self.mask.stride(0) else slice(1), cut(keys)]
 
+    @property
+    def key_bias(self) -> Floats | None:
+        """An additive mask's first row."""
+        return floats(self.mask[0]) if self.mask is not None and self.mask.is_floating_point() else None
+
     def cap(self, scores: Floats) -> None:
         if softcap := self.problem.softcap:
             scores /= softcap

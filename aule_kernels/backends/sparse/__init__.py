@@ -21,9 +21,9 @@ from aule_kernels.core.settings import Settings
 MAX_HEAD_DIM = 128
 # Below these, sorting and gathering cost more than they save.
 MIN_LENGTH = 8192
-MIN_SPARSITY = 0.6
+MIN_SPARSITY = 0.7
 # The most tokens that are sorted, or gathered, at once. A CPU wants them in its cache, and a GPU wants few launches.
-TOKENS_AT_ONCE = {"cpu": 2**15}
+TOKENS_AT_ONCE = {"cpu": 2**16}
 GPU_TOKENS_AT_ONCE = 2**18
 
 

@@ -1,0 +1,134 @@
+"""Sparse attention on the torch and cpu back ends."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from support.contract import DEVICE, assert_matches_reference, between, clustered, for_examples, inputs, one_of
+
+import aule_kernels as aule
+from aule_kernels.backends import cpu, sparse
+from aule_kernels.backends.sparse import grouping, ranking
+from aule_kernels.backends.torch import FUSED, TILES
+from aule_kernels.core.problem import Options, Tensors, describe
+from aule_kernels.core.reference import plain_attention
+from aule_kernels.dispatch import routes
+
+KERNELS = {"numpy": (cpu.NUMPY, "cpu"), "sdpa": (FUSED, DEVICE), "tiles": (TILES, DEVICE)}
+every_kernel = pytest.mark.parametrize("name", KERNELS)
+
+
+@pytest.fixture(autouse=True)
+def small_calls_count(monkeypatch):
+    monkeypatch.setattr(sparse, "MIN_LENGTH", 500)
+    monkeypatch.setitem(sparse.TOKENS_AT_ONCE, "cpu", 1500)
+
+
+def run(name, tensors, sparsity, scale=None):
+    kernel, device = KERNELS[name]
+    tensors = Tensors(*(None if each is None else each.to(device) for each in tensors))
+    problem = describe(tensors, Options(scale=scale), False)
+    return kernel.sparse.prepare(problem, aule.Settings(sparsity=sparsity))(tensors)[0].cpu()
+
+
+def error(got, tensors, rows=slice(None)):
+    want = plain_attention(tensors, Options())[0][:, :, rows]
+    return float((got[:, :, rows] - want).norm() / want.norm())
+
+
+@every_kernel
+def test_with_every_group_kept_it_is_dense(name):
+    def attend(draw):
+        batch, kv_heads, group = (draw(between(1, 2)) for _ in range(3))
+        queries, keys = (draw(between(17, 700)) for _ in range(2))
+        tensors = inputs(torch.float32, queries, keys, 24, batch=batch, heads=kv_heads * group, kv_heads=kv_heads)
+        shape = [draw(one_of(1, size)) for size in (batch, kv_heads * group)] + [1, keys]
+        masks = [None, torch.rand(shape) > 0.3, torch.randn(shape), torch.zeros(keys, dtype=torch.bool)]
+        tensors, scale = tensors._replace(mask=masks[draw(between(0, 3))]), draw(one_of(None, 0.3))
+        assert_matches_reference((run(name, tensors, 1e-9, scale), None), tensors, Options(scale=scale))
+
+    for_examples(12, attend)
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_it_finds_structure_and_does_not_starve_text(name, dtype):
+    tensors = clustered(dtype, 4200, text=77)
+    got = run(name, tensors, 0.7)
+    assert error(got, tensors) < 0.08
+    assert error(got, tensors, slice(77)) < 0.08
+
+
+@every_kernel
+def test_a_summary_weighs_as_much_as_its_visible_keys(name):
+    """With equal scores the answer is the mean of the visible values, however they are grouped."""
+    query, key, value, *_ = inputs(torch.float32, 600, 1001, 16)
+    mask = torch.rand(1001) > 0.6
+    value[:, :, ~mask] = 1e4
+    got = run(name, Tensors(query * 0, key, value, mask), 0.9)
+    torch.testing.assert_close(got, value[:, :, mask].mean(2, keepdim=True).expand_as(got))
+
+
+@every_kernel
+def test_extreme_inputs_stay_finite_and_a_nan_shows(name):
+    query, key, *_ = inputs(torch.float16, 520, 520)
+    ones, outlier = torch.ones_like(key), key.clone()
+    outlier[0, 0, 77, 5] = 60000
+    for tensors in (Tensors(query * 0, key * 0, ones), Tensors(query, ones, ones), Tensors(outlier, outlier, ones)):
+        torch.testing.assert_close(run(name, tensors, 0.8), ones, atol=0.01, rtol=0)
+    key[0, 0, 0, 3] = math.nan
+    assert run(name, Tensors(query, key, ones), 0.8).isnan().all()
+
+
+@pytest.mark.parametrize("length", [1, 16, 17, 512, 513, 1000])
+def test_an_order_places_every_token_once_and_like_tokens_together(length):
+    position = torch.stack([torch.randperm(length), torch.randperm(length)])
+    tokens = position[..., None] * torch.randn(2, 1, 8)
+    for order, places in zip(grouping.order_of(tokens, torch.eye(8).expand(2, 8, 8), 16), position, strict=True):
+        assert order.sort().values.equal(torch.arange(length))
+        assert all(leaf.max() - leaf.min() == len(leaf) - 1 for leaf in places[order].split(16))
+
+
+def test_no_more_than_the_share_that_was_asked_for_is_exact():
+    for tokens, sparsity in itertools.product((1000, 1024, 1039), (0.7, 0.8, 0.95)):
+        key = torch.randn(tokens, 8)
+        keys = ranking.summarised(key, key, torch.zeros(tokens), torch.arange(tokens))
+        rows = ranking.picks_of(torch.randn(2, 256, 8), keys, 1.0, sparsity).rows(slice(None))
+        assert all(0 <= round((1 - sparsity) * tokens) - exact < 16 for exact in (rows < tokens).sum(1))
+        torch.testing.assert_close(keys.bias[rows].exp().sum(1), torch.full((2,), float(tokens)))
+
+
+@pytest.mark.parametrize("backend", ["auto", "cpu", "torch"])
+def test_the_report_says_so_and_a_host_does_not_take_the_call(backend):
+    tensors = clustered(torch.float32, 600)
+    host = aule.Host(backend=backend, sparsity=0.8, precision="int8")
+    with host.running(), aule.record() as report, torch.autocast("cpu", enabled=backend == "torch"):
+        host.attention(*tensors[:3], replaced=lambda *_: pytest.fail("the host ran"))
+    assert set(report.kernels) < {"cpu/numpy+sparse", "torch/sdpa+sparse"}
+    assert "int8 not used: only the triton back end has it" in report.fallbacks
+
+
+@pytest.mark.parametrize(
+    ("queries", "options", "sparsity", "reason"),
+    [
+        (50, Options(), 0.8, "the call is short, or cross-attention"),
+        (600, Options(causal=True), 0.8, "the call is causal, or has a mask for each query"),
+        (600, Options(return_lse=True), 0.8, "the call needs an exact log-sum-exp"),
+        (600, Options(), 0.5, "without Triton, a sparsity below 0.7 gains nothing"),
+    ],
+)
+def test_otherwise_attention_is_exact_and_says_so(queries, options, sparsity, reason):
+    tensors = inputs(torch.float32, queries, 600)
+    with aule.configure(backend="cpu", sparsity=sparsity), aule.record() as report:
+        assert_matches_reference(routes.dispatch(tensors, options), tensors, options)
+    assert report.fallbacks == {f"sparse not used: {reason}": 1}
+
+
+def test_a_failure_leaves_exact_attention(monkeypatch):
+    monkeypatch.setattr(sparse, "order_of", lambda *_: 1 / 0)
+    tensors = inputs(torch.float32, 600, 600)
+    with aule.configure(backend="cpu", sparsity=0.8), aule.record() as report:
+        assert_matches_reference(routes.dispatch(tensors, Options()), tensors, Options())
+    assert report.kernels == {"cpu/numpy": 1}
+    assert "ZeroDivisionError" in next(iter(report.fallbacks))
