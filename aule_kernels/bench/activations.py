@@ -29,7 +29,7 @@ def _library(module: str, package: str) -> Any:
 
 
 def _normalised(pixels: Tensor) -> Tensor:
-    mean, deviation = torch.tensor([_IMAGENET_MEAN, _IMAGENET_DEVIATION])[..., None, None]
+    mean, deviation = torch.tensor([_IMAGENET_MEAN, _IMAGENET_DEVIATION])[..., None, None].unbind()
     return (pixels - mean) / deviation
 
 
@@ -93,7 +93,7 @@ def save(layers: list[Tensors], path: Path) -> None:
     """As a list of query, key and value, each with a batch entry for every layer."""
     try:
         with path.open("wb") as file:
-            torch.save([torch.cat([layer[part] for layer in layers]) for part in range(3)], file)
+            torch.save([torch.cat(parts) for parts in zip(*(layer[:3] for layer in layers), strict=True)], file)
     except OSError as error:
         raise InputError(f"Could not write {path}: {error.strerror}.") from None
 

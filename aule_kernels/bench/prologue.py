@@ -25,7 +25,10 @@ def _against_copy(name: str, device: torch.device) -> Comparison:
     rows = torch.randn(1, tokens, heads, 128, dtype=torch.bfloat16, device=device)
     cos, sin = torch.randn(2, 1, tokens, 1, 128, device=device)[..., :: 1 if recipe.per_column else 2]
     stream = Stream(rows, rows.new_ones(128 * (heads if recipe.across_heads else 1)), None, cos, sin)
-    runners = {"aule": functools.partial(prologue.fused_prologue, [stream], [recipe]), "copy": rows.clone}
+    runners: dict[str, timing.Runner] = {
+        "aule": functools.partial(prologue.fused_prologue, [stream], [recipe]),
+        "copy": rows.clone,
+    }
     try:
         times = timing.race_on_gpu(runners, device)
     except NotFused as refusal:

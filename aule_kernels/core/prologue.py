@@ -72,7 +72,8 @@ def plain_prologue(stream: Stream, recipe: Recipe) -> Tensor:
     if stream.cos is not None and stream.sin is not None:
         tokens, width = stream.cos.shape[1], 2 * recipe.pairs(stream)
         (first, second), side = pairs_of(x[:, :tokens, :, :width], recipe.interleaved)
-        cos, sin = (pairs_of(each, recipe.interleaved)[0] if recipe.per_column else (each, each) for each in stream[3:])
+        tables = stream.cos, stream.sin
+        cos, sin = (pairs_of(each, recipe.interleaved)[0] if recipe.per_column else (each, each) for each in tables)
         turned = torch.stack((first * cos[0] - second * sin[0], second * cos[1] + first * sin[1]), side).flatten(-2)
         x = torch.cat((torch.cat((turned.to(x.dtype), x[:, :tokens, :, width:]), 3), x[:, tokens:]), 1)
     return x.to(stream.rows.dtype)

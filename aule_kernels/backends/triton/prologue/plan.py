@@ -94,8 +94,9 @@ def prepare(streams: Sequence[Stream], recipes: Sequence[Recipe], card: Card) ->
     *starts, tokens = itertools.accumulate((stream.rows.shape[1] for stream in streams), initial=0)
     strides = strides_like(rows.transpose(1, 2).stride(), (batch, heads, tokens, head_dim))
     programs = [
-        make_program(*each, strides, start, card) for *each, start in zip(streams, recipes, starts, strict=True)
-    ]  # type: ignore[call-arg]
+        make_program(stream, recipe, strides, start, card)
+        for stream, recipe, start in zip(streams, recipes, starts, strict=True)
+    ]
     launches = load_all(card, rows.device, *programs)
     by_token = (strides[0], strides[2], strides[1], 1)
     new_out = allocator(rows.device, rows.dtype, (batch, tokens, heads, head_dim), by_token)
