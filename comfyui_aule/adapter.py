@@ -18,7 +18,7 @@ def _by_head(tensor: Tensor, head_dim: int) -> Tensor:
     return (tensor if tensor.ndim == 4 else tensor.unflatten(2, (-1, head_dim))).transpose(1, 2)
 
 
-def _leads_back_to_aule(stock_name: str) -> bool:
+def leads_back_to_aule(stock_name: str) -> bool:
     """Under the alias, a race with SageAttention would credit the host with Aule's own work."""
     if stock_name.partition(" ")[0] not in ("attention_sage", "attention_override_sage"):
         return False
@@ -62,7 +62,7 @@ def comfyui_attention(
     # attn_precision asks for fp32 scores, which is what our kernels compute anyway.
     by_head_mask, scale = mask[:, None] if mask is not None and mask.ndim == 3 else mask, kwargs.get("scale")
     may_quantise = kwargs.get("low_precision_attention", True) is not False
-    if may_quantise and _leads_back_to_aule(stock_name):
+    if may_quantise and leads_back_to_aule(stock_name):
         out: Tensor = aule.sageattention.sageattn(query, key, value, sm_scale=scale, attn_mask=by_head_mask)
     else:
         out = aule.Host.attention(

@@ -40,6 +40,8 @@ def _counted(stock_name: str, args: tuple[Any, ...]) -> Timing | None:
     use, timings = here.use, here.timings
     if use is None or timings is None or len(args) < 2 or args[0].requires_grad or len(use.timings) > MAX_TIMED_SHAPES:
         return None
+    if adapter.leads_back_to_aule(stock_name):  # there is no gain over ourselves
+        return None
     timing = timings[stock_name, args[0].shape, args[1].shape, args[0].dtype, args[0].device]
     use.timings[timing] += 1
     return timing

@@ -121,6 +121,7 @@ def test_sage_choices_can_run_on_aule(tmp_path):
             assert calls == 28
             assert f"28 attention calls: {'torch' if steps else 'cpu'} 28" in report
             assert "28 x int8 not used" in report
+            assert "as fast" not in report
     assert "its calls run on Aule" in aliased.log
 
 

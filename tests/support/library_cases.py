@@ -50,6 +50,7 @@ def sample(model, shape=(1, 16, 1, 8, 8), width=4096, steps=2, cfg=1.0, **more):
 
 
 def random_model(config):
+    torch.manual_seed(0)
     config.set_inference_dtype(torch.float32, None)
     model = config.get_model({}, "", device=torch.device("cpu"))
     for weight in model.diffusion_model.parameters():
@@ -80,7 +81,11 @@ def pixart():
         "pe_interpolation": 1,
     }
     config = comfy.supported_models.PixArtSigma({"image_model": "pixart_sigma", "micro_condition": False, **sizes})
-    assert_runs_on_aule(random_model(config), 8, (1, 4, 64, 64), 32)
+    model = random_model(config)
+    # The first step multiplies the output by a sigma of 157, and with it the rounding of any fp32 attention.
+    for weight in model.model.diffusion_model.final_layer.linear.parameters():
+        weight.data *= 0.1
+    assert_runs_on_aule(model, 8, (1, 4, 64, 64), 32)
 
 
 def network_classes():
