@@ -21,6 +21,7 @@ SHARED_KIB = {"sm80": 163, "sm86": 99, "sm89": 99, "sm90": 227, "sm120": 99, "gf
 def compiled_by(script, *arguments, version=None):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / f".cache/triton-{version}")] * bool(version) + [str(ROOT)])
+    environment["TRITON_HIP_LLD_PATH"] = str(ROOT / ".cache/vulkan/bin/ld.lld")
     command = [sys.executable, ROOT / "tests/support" / script, *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=850)
     assert done.returncode == 0, done.stderr[-3000:]

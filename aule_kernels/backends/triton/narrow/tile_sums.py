@@ -57,14 +57,16 @@ def _in_operand_order(weights):
 @triton.jit
 def attend_in_int8(scorer, Values, ValueScales, start, stop, rule, C: tl.constexpr):
     BIAS: tl.constexpr = BIAS_PER_KEY * C.keys
-    out, row_sums = zero_parts(C.rows, C.width, C.width_tail, tl.float32), tl.zeros([C.rows, 8], tl.float32)
+    SUMS: tl.constexpr = 8 if C.ptx else 1  # for each row. Triton 3.6 has no Radeon matrix layout of 8 columns
+    out, row_sums = zero_parts(C.rows, C.width, C.width_tail, tl.float32), tl.zeros([C.rows, SUMS], tl.float32)
     row_max, biases = fixed_max(scorer, start, rule, C), tl.zeros([C.rows, 1], tl.float32)
     for tile in range(start, stop):
         scores = wide_scores(scorer, tile, rule, C.masked, C)
         own_max = tile_max(scores) - LOG2_TOP_WEIGHT
         factor = tl.exp2(own_max - row_max)[:, None]
         bits = rounded_bits(weights_of(scores, tl.where(own_max == NEG_INF, 0.0, own_max) if C.masked else own_max))
-        row_sums = tl.fma((lane_sums(bits) & 0xFFFF).to(tl.float32), factor, row_sums)
+        tile_sums = lane_sums(bits) if C.ptx else tl.sum(bits, 1, keep_dims=True)
+        row_sums = tl.fma((tile_sums & 0xFFFF).to(tl.float32), factor, row_sums)
         weights = _in_operand_order(bits.to(tl.int8)) if C.ptx else bits.to(tl.int8)
 
         factor, sums = factor * (tl.load(ValueScales + tile) * FACTOR_SHIFT), ()

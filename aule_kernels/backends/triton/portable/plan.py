@@ -165,7 +165,8 @@ def _blocks(problem: Problem, length: int, size: int) -> int:
 
 
 def _forward_config(config: Config, card: Card) -> Config:
-    if card.is_amd and config.head_dim > (128 if config.masked else MAX_RESIDENT_DEPTH):
+    hides_keys = config.masked or config.has_left or config.has_right  # which takes registers
+    if card.is_amd and config.head_dim > (128 if hides_keys else MAX_RESIDENT_DEPTH):
         return dataclasses.replace(config, depth=AMD_CHUNK_DEPTH, chunks_in_a_loop=True)
     # On Hopper, parts would differ in their swizzles: see WITHOUT_WGMMA.
     if card.is_hopper or max(config.head_dim, config.value_dim) > MAX_WIDTH:
