@@ -28,6 +28,8 @@ GPU_TOKENS_AT_ONCE = 2**18
 
 
 def objection(problem: Problem, settings: Settings) -> str | None:
+    if not settings.sparsity:
+        return "it is not asked for"
     width = max(problem.head_dim, problem.value_dim)
     checks = {
         f"head_dim {width} is above {MAX_HEAD_DIM}": width > MAX_HEAD_DIM,

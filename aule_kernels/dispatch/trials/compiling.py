@@ -35,14 +35,17 @@ def patiently() -> Iterator[None]:
 
 def _start(choices: Sequence[Choice], problem: Problem, settings: Settings) -> list[Future[None]]:
     """A kernel that has passed its check has compiled before, and Triton has kept the result."""
-    threads, jobs = ThreadPoolExecutor(thread_name_prefix="aule-compile"), []
-    for choice in choices:
-        if key := check.pending(choice.backend, choice.kernel, problem, settings):
-            if key not in _jobs:
-                _jobs[key] = threads.submit(choice.kernel.compile, problem, settings)
-            jobs.append(_jobs[key])
-    threads.shutdown(wait=False)
-    return jobs
+    kernels = {
+        key: choice.kernel
+        for choice in choices
+        if (key := check.pending(choice.backend, choice.kernel, problem, settings))
+    }
+    if unstarted := [key for key in kernels if key not in _jobs]:
+        threads = ThreadPoolExecutor(thread_name_prefix="aule-compile")
+        for key in unstarted:
+            _jobs[key] = threads.submit(kernels[key].compile, problem, settings)
+        threads.shutdown(wait=False)
+    return [_jobs[key] for key in kernels]
 
 
 def is_busy() -> bool:
