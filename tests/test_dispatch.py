@@ -159,6 +159,31 @@ def test_running_out_of_memory_passes_through(error, monkeypatch):
     assert ran(backend="cpu").calls == {"cpu": 1}
 
 
+def test_an_interrupt_that_breaks_a_threads_start_is_still_an_interrupt(monkeypatch, caplog):
+    """As when Ctrl+C lands in `Condition.wait` before that has taken its lock back."""
+
+    def interrupted_start(thread):
+        with (lock := threading.Lock()):
+            lock.release()
+            raise KeyboardInterrupt
+
+    long = normal(3, 1, 2, 1024, 16)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted_start)
+        patch.setattr(torch, "get_num_threads", lambda: 2)
+        with pytest.raises(KeyboardInterrupt):
+            ran(*long, backend="cpu")
+    assert ran(*long, backend="cpu").calls == {"cpu": 1} and not caplog.records
+
+
+def test_a_kernel_that_fails_while_the_caller_handles_an_interrupt_falls_back(monkeypatch):
+    monkeypatch.setattr(cpu, "forward", lambda *_: 1 / 0)
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        assert ran(backend="cpu").calls == {"torch": 1}
+
+
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_cancel_passes_through(backend):
     def cancel():

@@ -11,7 +11,7 @@ import aule_kernels as aule
 from aule_kernels.backends.base import Forward, Kernel
 from aule_kernels.bench import calls, timing
 from aule_kernels.bench.workloads import Workload
-from aule_kernels.core.errors import UnsupportedError, is_out_of_memory, summarise
+from aule_kernels.core.errors import UnsupportedError, raise_if_blameless, summarise
 from aule_kernels.core.problem import Options, Problem, Tensors, describe
 from aule_kernels.dispatch import routing
 from aule_kernels.dispatch.trials import check
@@ -66,8 +66,7 @@ def measure(
             errors[choice.label] = calls.checked_error(run(), tensors, exact=not choice.approximations)
             runners[choice.label] = run
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
+            raise_if_blameless(error)
             if not wide:
                 raise UnsupportedError(f"{choice.label} failed ({summarise(error)}).") from error
     with calls.PEERS[peer]():

@@ -1,6 +1,7 @@
 """The errors that Aule raises, and its log."""
 
 import logging
+import traceback
 
 import torch
 
@@ -40,6 +41,24 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(
         phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
     )
+
+
+def raise_hidden_interrupt(error: Exception) -> None:
+    """Ctrl+C inside Python's own thread waits can come out as a RuntimeError about a lock, which no kernel caused."""
+    frames = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+    earlier = error.__context__
+    while isinstance(earlier, Exception):
+        earlier = earlier.__context__
+    # One that the caller was already handling was caught in none of these frames.
+    if earlier is not None and earlier.__traceback__ is not None and earlier.__traceback__.tb_frame in frames:
+        raise earlier from None
+
+
+def raise_if_blameless(error: Exception) -> None:
+    """Lets through what is no failure of a kernel: an interrupt, and running out of memory, which hosts act on."""
+    raise_hidden_interrupt(error)
+    if is_out_of_memory(error):
+        raise error
 
 
 def say_once(level: int, message: str) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aule_kernels.backends.base import Result
 from aule_kernels.backends.triton import kv_cache
-from aule_kernels.core.errors import UnsupportedError, is_out_of_memory, say_once, summarise
+from aule_kernels.core.errors import UnsupportedError, raise_if_blameless, say_once, summarise
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, attend_by_sequence, describe_cached, find_spans
 from aule_kernels.core.problem import Options, Problem
 from aule_kernels.core.report import Call
@@ -49,8 +49,7 @@ def _plan(call: CacheTensors, options: CacheOptions, settings: Settings) -> _InP
             reported = Call("triton", kv_cache.NAME, f"{problem}, in a KV cache", unused)
             return _InPlace(kv_cache.prepare(call, options, problem), reported)
     except Exception as error:
-        if is_out_of_memory(error):
-            raise
+        raise_if_blameless(error)
         reason = f"triton: the {kv_cache.NAME} kernel failed ({summarise(error)})"
         if not settings.fallback:
             raise UnsupportedError(f"With fallback=False, {reason}") from error

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.triton.card import card_of
-from aule_kernels.core.errors import is_out_of_memory, say_once, summarise
+from aule_kernels.core.errors import raise_if_blameless, say_once, summarise
 from aule_kernels.core.prologue import NotFused, Recipe, Stream, are_alike, check_stream, plain_prologue
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import gate, routing
@@ -66,8 +66,7 @@ def _plan(streams: Sequence[Stream], recipes: Sequence[Recipe]) -> Planned | str
     except NotFused as refusal:
         return str(refusal)
     except Exception as error:
-        if is_out_of_memory(error):
-            raise
+        raise_if_blameless(error)
         reason = f"the prologue kernel failed ({summarise(error)})"
     say_once(logging.WARNING, f"{reason}, so norms and rotations are not fused.")
     return reason

@@ -17,7 +17,7 @@ from aule_kernels.core.errors import (
     FailedCheck,
     InputError,
     UnsupportedError,
-    is_out_of_memory,
+    raise_if_blameless,
     say_once,
     summarise,
 )
@@ -89,8 +89,9 @@ def _kind(backend: str, kernel: Kernel, problem: Problem, settings: Settings) ->
 
 def fail(choice: Choice, problem: Problem, settings: Settings, error: Exception) -> None:
     """Switch the kernel off for this kind of call, or raise if nothing else may run."""
-    # Hosts act on running out of memory, and no other kernel can mend a wrong argument.
-    if is_out_of_memory(error) or isinstance(error, InputError) or choice.backend == HOST or choice.kernel is TILES:
+    raise_if_blameless(error)
+    # No other kernel can mend a wrong argument.
+    if isinstance(error, InputError) or choice.backend == HOST or choice.kernel is TILES:
         raise error
     backend = choice.backend
     reason = f"the {choice.kernel.name} kernel failed ({error if isinstance(error, FailedCheck) else summarise(error)})"

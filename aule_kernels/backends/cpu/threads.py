@@ -83,10 +83,14 @@ def for_each(run: Callable[[Task], None], tasks: Sequence[Task], work: int) -> N
     helpers = [threading.Thread(target=drain, name="aule-cpu", daemon=True) for _ in range(count - 1)]
     # Even with no helpers: BLAS's idle threads spin, and take the cores from torch's next operation.
     with _one_blas_thread() if _blas() is not None else contextlib.nullcontext():
-        for helper in helpers:
-            helper.start()
-        drain()
-        for helper in helpers:
-            helper.join()
+        try:
+            for helper in helpers:
+                helper.start()
+            drain()
+            for helper in helpers:
+                helper.join()
+        except BaseException as error:
+            errors.append(error)  # which stops the helpers
+            raise
     if errors:
         raise errors[0]

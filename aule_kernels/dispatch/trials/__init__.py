@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from aule_kernels.backends.base import Kernel
-from aule_kernels.core.errors import UnsupportedError, is_out_of_memory, say_once, summarise
+from aule_kernels.core.errors import UnsupportedError, is_out_of_memory, raise_hidden_interrupt, say_once, summarise
 from aule_kernels.core.problem import Options, Problem, Tensors, describe
 from aule_kernels.core.scope import entered
 from aule_kernels.core.settings import Settings
@@ -111,6 +111,7 @@ def _race(
         try:
             return race.seconds(runner(choice), calls)
         except Exception as error:
+            raise_hidden_interrupt(error)
             # A rival that lacks the memory has lost. So has another pack's attention that needs the whole call.
             if choice.backend == HOST or (is_out_of_memory(error) and choice is not choices[0]):
                 say_once(logging.WARNING, f"{choice.label} could not be timed ({summarise(error)}), so another runs.")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aule_kernels.core.errors import is_out_of_memory, summarise
+from aule_kernels.core.errors import raise_if_blameless, summarise
 from aule_kernels.core.prologue import NotFused, are_alike
 from aule_kernels.core.scope import count_fusion, current_scope
 from aule_kernels.core.settings import Layer
@@ -104,8 +104,7 @@ class Fusion:
         except NotFused as refusal:
             return str(refusal)
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
+            raise_if_blameless(error)
             return f"its processor does more with queries or keys than Aule knows ({summarise(error)})"
         is_same = _are_same(ours, theirs) and _are_same(got, want) and _dtypes(got) == _dtypes(want)
         return "" if is_same else "the result differed from its own processor's at first use"
