@@ -132,7 +132,7 @@ class AuleAttentionCompare(VulkanLimit):
             if missing := _why_missing(row["backend"], model.load_device.type, available):
                 notes[name] = missing
                 continue
-            widgets = {"precision": "exact", "sparsity": 0, "approximate_start": 0} | settings | row
+            widgets = {"precision": "exact", "sparsity": 0, "max_error": 0, "approximate_start": 0} | settings | row
             try:
                 with aule.record() as report:
                     step = measure_step(

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfyui_aule import runs
 from comfyui_aule.model import ModelPatch
-from comfyui_aule.widgets import PatchNode, approximation_widgets, last_widgets, make_coverage, settings_widgets
+from comfyui_aule.widgets import PatchNode, approximation_widgets, last_widgets, make_coverage, max_error_widget, settings_widgets
 
 
 def patched(model: Any, title: str, widgets: dict[str, Any], measures: bool = True) -> Any:
@@ -29,7 +29,7 @@ class AuleAttentionPatch(PatchNode):
         model = ("MODEL", {"tooltip": "The model to speed up."})
         return {
             "required": {"model": model},
-            "optional": settings_widgets() | approximation_widgets() | last_widgets(),
+            "optional": settings_widgets() | approximation_widgets() | last_widgets() | max_error_widget(),
         }
 
     def patch(self, model: Any, **settings: Any) -> tuple[Any]:

@@ -44,6 +44,7 @@ class Run:
     kind: str = ""  # the node's class
     samples: bool = False
     report: str = ""
+    errors: list[str] = dataclasses.field(default_factory=list)  # of each approximate kernel
     table: str = ""  # what Aule Attention Compare found
     uses: defaultdict[Owner, Use] = dataclasses.field(default_factory=lambda: defaultdict(Use))
     bypassed: Counter[str] = dataclasses.field(default_factory=Counter)  # calls that went round Aule, by reason
@@ -77,7 +78,7 @@ def opened(run: Run) -> Iterator[Run]:
         finally:
             _open.remove(run)
             if report.calls:
-                run.report = str(report)
+                run.report, run.errors = str(report), [str(error) for error in report.errors.values()]
                 log.info("Aule: %s", run.report.splitlines()[0])
 
 

@@ -60,6 +60,8 @@ def _patch_text(node_id: str, found: Sequence[Run], prompt: Prompt) -> str:
     served = [(run, use) for run in found for owner, use in run.uses.items() if owner.node_id == node_id]
     own_warnings = [warning for run in found if run.node_id == node_id for warning in run.warnings]
     line = _line([use for _, use in served]) or "WARNING: no attention call reached this patch."
+    if prompt.graph[node_id]["class_type"] == "AuleAttentionPatch":
+        line += "".join(f"; {error}" for run in dict(served) for error in run.errors)
     if bypassed := sum(run.bypassed.total() for run in dict(served)):
         line += f"; {bypassed} calls went round Aule"
     if served and all(run.prompt_id != prompt.id for run, _ in served):

@@ -68,13 +68,18 @@ def approximation_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
 
 
 def last_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
-    """Those that end every patch node."""
+    """Those that every patch node has after its own."""
     finite = "For a black picture: find the first NaN, redo that call in fp32, and report its cause. A little slower."
     sums = "Allow the kernel that sums short spans in fp16. It is as accurate, and runs on GeForce cards where it wins."
     return {
         "check_finite": ("BOOLEAN", {"default": False, "tooltip": finite, "advanced": True}),
         "fp16_sums": ("BOOLEAN", {"default": True, "tooltip": sums, "advanced": True}),
     }
+
+
+def max_error_widget() -> dict[str, tuple[Any, dict[str, Any]]]:
+    tooltip = "For video: each head gets as much sparsity as keeps its relative error under this. 0 is off; try 0.1."
+    return {"max_error": ("FLOAT", {"default": 0.0, "min": 0.0, "max": 1.0, "step": 0.01, "tooltip": tooltip})}
 
 
 class VulkanLimit:

@@ -45,8 +45,9 @@ def test_a_clip_is_judged_saved_and_loaded(tiny, tmp_path, capfd):
         runs.append([(row["kernel"], row["error"]) for row in json.loads(capfd.readouterr().out)["results"]])
     kernels, errors = zip(*runs[0], strict=True)
     assert runs[0] == runs[1]
-    assert kernels == ("cpu/numpy", *["cpu/numpy+sparse"] * 3)
+    assert kernels == ("cpu/numpy", *["cpu/numpy+sparse"] * 4)
     assert errors[0] < 0.003 < errors[1] < errors[2] < errors[3]
+    assert errors[4] < 0.13
     assert [part.shape for part in torch.load(saved)] == [(2, 1, 512, 24)] * 3
 
 

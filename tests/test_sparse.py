@@ -93,8 +93,8 @@ def test_an_order_places_every_token_once_and_like_tokens_together(length):
 def test_no_more_than_the_share_that_was_asked_for_is_exact():
     for tokens, sparsity in itertools.product((1000, 1024, 1039), (0.7, 0.8, 0.95)):
         key = torch.randn(tokens, 8)
-        keys = ranking.summarised(key, key, torch.zeros(tokens), torch.arange(tokens))
-        rows = ranking.picks_of(torch.randn(2, 256, 8), keys, 1.0, sparsity).rows(slice(None))
+        keys = ranking.summarised(key, key, torch.zeros(tokens))
+        rows = sparse.picks_of(torch.randn(2, 256, 8), keys, 1.0, aule.Settings(sparsity=sparsity)).rows(slice(None))
         assert all(0 <= round((1 - sparsity) * tokens) - exact < 16 for exact in (rows < tokens).sum(1))
         torch.testing.assert_close(keys.bias[rows].exp().sum(1), torch.full((2,), float(tokens)))
 

@@ -41,7 +41,7 @@ def measure(device: torch.device) -> Iterator[Gain]:
             functools.partial(attend, *tensors[:3]) for attend in (aule.scaled_dot_product_attention, stock_sdpa)
         )
         for mode, sparsity in (("exact", 0), (f"sparsity {SPARSITY}", SPARSITY)):
-            with aule.configure(precision="exact", sparsity=sparsity):
+            with aule.configure(precision="exact", sparsity=sparsity, max_error=0):
                 with aule.record() as report:
                     checked_error(ours(), tensors, exact=not sparsity)
                 (kernel,) = report.kernels

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from aule_kernels.dispatch import routing
 from aule_kernels.platform.torch_private import stock_sdpa
 
 SPARSITIES = (0.7, 0.8, 0.9)
+MAX_ERROR = 0.1
 CPU_ROUNDS = 5  # of some seconds each
 
 
@@ -31,51 +33,65 @@ class ModeMeasurement:
     ratio: float
     error: float  # relative L2, the mean over the layers
     worst_error: float
+    max_error: float
 
 
-def _planned(tensors: Tensors, backend: str, precision: str, sparsity: float) -> tuple[str, Callable[[], Tensor]]:
+class Mode(NamedTuple):
+    backend: str
+    precision: str = "exact"
+    sparsity: float = 0.0
+    max_error: float = 0.0
+
+
+def _planned(tensors: Tensors, mode: Mode) -> tuple[str, Callable[[], Tensor]]:
     """The mode's own kernel, even on a card where exact attention would win the race against it."""
     problem = describe(tensors, Options(), False)
-    with aule.configure(backend=backend, fallback=False, precision=precision, sparsity=sparsity) as settings:
+    with aule.configure(fallback=False, **mode._asdict()) as settings:
         choice = routing.candidates(problem, settings)[0]
     if declined := choice.kernel.approximation(problem, settings).declined:
         raise UnsupportedError(declined[0])
     forward = choice.kernel.prepare(problem, settings)
-    return f"{backend}/{choice.name}", lambda: forward(tensors)[0]
+    return f"{mode.backend}/{choice.name}", lambda: forward(tensors)[0]
 
 
-def _error(layer: Tensors, device: torch.device, backend: str, precision: str, sparsity: float) -> float:
+def _error(layer: Tensors, device: torch.device, mode: Mode) -> float:
     query, key, value = (tensor.to(device) for tensor in layer[:3])
     want = stock_sdpa(query.float(), key.float(), value.float())
-    got = _planned(Tensors(query, key, value), backend, precision, sparsity)[1]()
+    got = _planned(Tensors(query, key, value), mode)[1]()
     return float((got - want).norm() / want.norm())
 
 
-def _measure(
-    layers: Sequence[Tensors], device: torch.device, backend: str, precision: str, sparsity: float
-) -> ModeMeasurement:
-    errors = [_error(layer, device, backend, precision, sparsity) for layer in layers]
-    workload, rounds = standard()["wan_self"], timing.ROUNDS
-    if device.type == "cpu":
-        workload, rounds = dataclasses.replace(workload, heads=1, dtype="float32"), CPU_ROUNDS
-    video = workload.tensors(device)
-    kernel, ours = _planned(video, backend, precision, sparsity)
+def _timed_call(layers: Sequence[Tensors], device: torch.device, mode: Mode) -> Tensors:
+    on_cpu = device.type == "cpu"
+    if mode.max_error:  # whose speed depends on the data
+        parts = (torch.cat([layer[part] for layer in layers], 1) for part in range(3))
+        return Tensors(*(part.to(device, torch.float32 if on_cpu else None) for part in parts))
+    workload = standard()["wan_self"]
+    return (dataclasses.replace(workload, heads=1, dtype="float32") if on_cpu else workload).tensors(device)
+
+
+def _measure(layers: Sequence[Tensors], device: torch.device, mode: Mode) -> ModeMeasurement:
+    errors = [_error(layer, device, mode) for layer in layers]
+    video = _timed_call(layers, device, mode)
+    kernel, ours = _planned(video, mode)
     runners: dict[str, timing.Runner] = {"aule": ours, "torch": lambda: stock_sdpa(video.query, video.key, video.value)}
-    times = timing.race(runners, device, rounds)
-    speed = (times["aule"], times["torch"], times["torch"] / times["aule"])
-    return ModeMeasurement(precision, sparsity, kernel, *speed, statistics.mean(errors), max(errors))
+    times = timing.race(runners, device, CPU_ROUNDS if device.type == "cpu" else timing.ROUNDS)
+    figures = (times["aule"], times["torch"], times["torch"] / times["aule"], statistics.mean(errors), max(errors))
+    return ModeMeasurement(mode.precision, mode.sparsity, kernel, *figures, mode.max_error)
 
 
 def cases(
     layers: Sequence[Tensors], device: torch.device, backend: str | None
 ) -> dict[str, Callable[[], ModeMeasurement]]:
     """The modes that the back end has. By default, that is the one that takes this device's sparse calls."""
-    if backend in (None, "auto"):
+    if backend is None or backend == "auto":
         own = "cpu" if device.type == "cpu" else "torch"
         backend = "triton" if routing.prefers_triton(device, resolve()) else own
     precisions = ("exact", "int8") if backend == "triton" else ("exact",)
-    return {
-        f"{precision}, sparsity {sparsity}": functools.partial(_measure, layers, device, backend, precision, sparsity)
+    modes = {
+        f"{precision}, sparsity {sparsity}": Mode(backend, precision, sparsity)
         for sparsity in (0.0, *SPARSITIES)
         for precision in precisions
     }
+    modes[f"max_error {MAX_ERROR}"] = Mode(backend, max_error=MAX_ERROR)
+    return {name: functools.partial(_measure, layers, device, mode) for name, mode in modes.items()}

@@ -83,7 +83,7 @@ _AUTO_COLUMNS: dict[str, Callable[[Any], str]] = {
 }
 _QUALITY_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Precision": lambda row: row.precision,
-    "Sparsity": lambda row: f"{row.sparsity:g}",
+    "Sparsity": lambda row: f"max_error {row.max_error:g}" if row.max_error else f"{row.sparsity:g}",
     **{title: _CALL_COLUMNS[title] for title in ("Kernel", "Aule ms", "torch ms", "Ratio")},
     "Mean error": lambda row: f"{row.error:.4f}",
     "Worst layer": lambda row: f"{row.worst_error:.4f}",

@@ -45,7 +45,7 @@ def _search(workload: workloads.Workload, device: torch.device, progress: Progre
     def advance(done: int, total: int) -> None:
         progress.update(task, completed=done, total=total + 1)  # the last step is the timing
 
-    with aule.configure(precision="int8", sparsity=0) as settings:
+    with aule.configure(precision="int8", sparsity=0, max_error=0) as settings:
         best = _best(variants.measure(workload, device, wide=True, progress=advance))
     if not best:
         raise UnsupportedError(f"No Triton kernel could run {workload.name}. `aule doctor` may say why.")

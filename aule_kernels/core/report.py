@@ -1,6 +1,6 @@
 """What ran, and why something else did not."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -20,6 +20,28 @@ class Call(NamedTuple):
     non_finite: str = ""  # what check_finite found
 
 
+class PendingErrors(NamedTuple):
+    """One call's error in each head, which a GPU may still be computing."""
+
+    is_ready: Callable[[], bool]
+    read: Callable[[], list[float]]
+
+
+class SampledError(NamedTuple):
+    """An approximation's relative L2 error against exact attention, over the heads that were checked."""
+
+    mean: float = 0.0
+    worst: float = 0.0
+    heads: int = 0
+
+    def including(self, errors: list[float]) -> "SampledError":
+        heads = self.heads + len(errors)
+        return SampledError((self.mean * self.heads + sum(errors)) / heads, max(self.worst, *errors), heads)
+
+    def __str__(self) -> str:
+        return f"mean error {self.mean:.1%}, worst head {self.worst:.1%}"
+
+
 class Report:
     """The attention calls made inside `with aule.record()`."""
 
@@ -28,6 +50,9 @@ class Report:
         self._first_number: dict[str, int] = {}
         self._fused: Counter[str] = Counter()
         self._not_fused: Counter[str] = Counter()
+        self._checked: set[Call] = set()
+        self._pending: deque[tuple[str, PendingErrors]] = deque()
+        self._errors: dict[str, SampledError] = {}
         self._lock = forks.lock()
 
     def add(self, call: Call) -> None:
@@ -43,6 +68,21 @@ class Report:
                 self._fused[fused] += 1
             else:
                 self._not_fused[f"not fused: {refusal}"] += 1
+
+    def has_error_of(self, call: Call) -> bool:
+        return call in self._checked
+
+    def add_errors(self, call: Call, errors: PendingErrors) -> None:
+        with self._lock:
+            self._checked.add(call)
+            self._pending.append((f"{call.backend}/{call.kernel}", errors))
+        self._settle_errors(wait=False)
+
+    def _settle_errors(self, wait: bool) -> None:
+        with self._lock:
+            while self._pending and (wait or self._pending[0][1].is_ready()):
+                kernel, errors = self._pending.popleft()
+                self._errors[kernel] = self._errors.get(kernel, SampledError()).including(errors.read())
 
     def _tally(self, labels: Callable[[Call], Iterable[str]]) -> dict[str, int]:
         totals: Counter[str] = Counter()
@@ -77,6 +117,12 @@ class Report:
         return dict(self._fused)
 
     @property
+    def errors(self) -> dict[str, SampledError]:
+        """By approximate kernel. Reading this waits for the GPU."""
+        self._settle_errors(wait=True)
+        return dict(self._errors)
+
+    @property
     def non_finite(self) -> dict[str, int]:
         """Calls by what `check_finite` found, earliest first: a NaN spreads to every later call."""
         counts = self._tally(lambda call: [call.non_finite])
@@ -96,6 +142,9 @@ class Report:
         lines += [f"{count:6} x {shape}" for shape, count in shapes[:MAX_SHAPE_LINES]]
         if rarer := shapes[MAX_SHAPE_LINES:]:
             lines += [f"{sum(count for _, count in rarer):6} x in {len(rarer)} rarer shapes"]
+        if errors := self.errors:
+            lines += ["Heads checked against exact attention:"]
+            lines += [f"{error.heads:6} x {kernel}: {error}" for kernel, error in errors.items()]
         if fused := self.fused:
             lines += ["Fused:", *(f"{count:6} x {what}" for what, count in fused.items())]
         if fallbacks := self.fallbacks:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from aule_kernels.core.report import Call, Report
 from aule_kernels.core.settings import NO_LAYER, Layer, Settings, make_layer, resolve
 
-_EXACT = make_layer({"precision": "exact", "sparsity": 0})
+_EXACT = make_layer({"precision": "exact", "sparsity": 0, "max_error": 0})
 
 
 class Scope(NamedTuple):

@@ -68,6 +68,12 @@ def _sparsity(value: object) -> float:
     raise ValueError("at least 0 and below 1, such as 0.8")
 
 
+def _max_error(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        return 0.0 if value is None or _FLAGS.get(unquoted(value).lower()) is False else _share(value)
+    raise ValueError("between 0 and 1, such as 0.1, where 0 is off")
+
+
 def _span(value: object) -> tuple[float, float]:
     parts = value if isinstance(value, (tuple, list)) else re.split(r"\s*[,-]\s*|\s+", unquoted(value).strip("()[] "))
     with contextlib.suppress(ValueError):
@@ -89,6 +95,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "check_finite": _flag,
     "fp16_sums": _flag,
     "fuse": _flag,
+    "max_error": _max_error,
 }
 
 
@@ -121,6 +128,7 @@ class Settings:
     check_finite: bool = False
     fp16_sums: bool = True
     fuse: bool = True
+    max_error: float = 0.0
 
     def __post_init__(self) -> None:
         for name in _PARSERS:
@@ -128,7 +136,7 @@ class Settings:
 
     @property
     def approximations(self) -> list[str]:
-        return ["int8"] * (self.precision == "int8") + ["sparse"] * (self.sparsity > 0)
+        return ["int8"] * (self.precision == "int8") + ["sparse"] * (self.sparsity > 0 or self.max_error > 0)
 
 
 def make_layer(overrides: Mapping[str, object], over: Layer = NO_LAYER) -> Layer:

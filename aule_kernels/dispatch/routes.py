@@ -14,9 +14,9 @@ from aule_kernels.backends.torch import TILES
 from aule_kernels.core.errors import say_once
 from aule_kernels.core.problem import Options, Problem, Tensors, describe, needs_grad
 from aule_kernels.core.report import Call
-from aule_kernels.core.scope import Cancelled, Scope, current_scope
+from aule_kernels.core.scope import Cancelled, Scope, current_scope, entered
 from aule_kernels.core.settings import NO_LAYER, Layer
-from aule_kernels.dispatch import autograd, finite, routing, trials
+from aule_kernels.dispatch import autograd, finite, routing, sampled_error, trials
 from aule_kernels.dispatch.decisions import Decision, class_of
 from aule_kernels.dispatch.routing import HOST, Choice
 from aule_kernels.dispatch.trials import Replaced, compiling
@@ -148,6 +148,18 @@ def _recomputed(route: Route, tensors: Tensors) -> tuple[Route, Result]:
     return Route(route.problem, decision, finding), result
 
 
+def _check_error(route: Route, call: Call, tensors: Tensors, out: Tensor, layer: Layer, scope: Scope) -> None:
+    """The first call of its kind in the outermost report is checked, and then as many as time allows."""
+    if scope.traced or is_capturing(route.problem.device):
+        return
+    chance = sampled_error.chance(route.problem, route.choice.approximations, route.settings.sparsity)
+    if sampled_error.is_drawn(chance) or not scope.reports[0].has_error_of(call):
+        with entered(exact=True, reports=()):
+            errors = sampled_error.measure(route.problem, tensors, out, functools.partial(dispatch, layer=layer))
+        for report in scope.reports:
+            report.add_errors(call, errors)
+
+
 def dispatch(
     tensors: Tensors,
     options: Options,
@@ -179,6 +191,8 @@ def dispatch(
     if scope.reports and route.call is not None:
         for report in scope.reports:
             report.add(route.call)
+        if route.choice.approximations and not route.to_host:
+            _check_error(route, route.call, tensors, result[0], layer, scope)
     if route.own_backward and not for_backward:
         result = autograd.attach(route.backward, tensors, options, result)
     return result

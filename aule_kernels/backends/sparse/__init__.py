@@ -1,20 +1,22 @@
 """Sparse attention around any dense kernel, in torch operations that every device has.
 
-Queries and keys are sorted so that neighbours are alike. Each block of queries then gathers the groups of keys that
-matter most to it, and the mean of every other group. That makes a batch of short dense calls under a key mask.
+Queries and keys are sorted so that neighbours are alike. Each block of queries then attends to the groups of keys that
+matter most to it, and to the mean of every other group. That makes a batch of short dense calls under a key mask.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import LACKING, Approximation, Forward, Kernel, Result, full_precision, new_output
+from aule_kernels.backends.sparse.budget import fewest_groups, sampled_rows
+from aule_kernels.backends.sparse.gathering import Gathering
 from aule_kernels.backends.sparse.grouping import order_of, second_moment
-from aule_kernels.backends.sparse.ranking import KEY_GROUP, QUERY_BLOCK, QUERY_POOL, Keys, picks_of, summarised
+from aule_kernels.backends.sparse.ranking import KEY_GROUP, QUERY_BLOCK, QUERY_POOL, Keys, Picks, groups_within, importance_of, summarised
 from aule_kernels.backends.tiling import blocks, cut
-from aule_kernels.core.problem import Options, Problem, Tensors, describe
+from aule_kernels.core.problem import Problem, Tensors
 from aule_kernels.core.scope import check_cancel
 from aule_kernels.core.settings import Settings
 
@@ -26,9 +28,12 @@ MIN_SPARSITY = 0.7
 TOKENS_AT_ONCE = {"cpu": 2**16}
 GPU_TOKENS_AT_ONCE = 2**18
 
+# From one head's (blocks, 1, QUERY_BLOCK, head_dim) queries to their results, in the same order.
+AttendToPicks = Callable[[Tensor, Keys, Picks], Tensor]
+
 
 def objection(problem: Problem, settings: Settings) -> str | None:
-    if not settings.sparsity:
+    if "sparse" not in settings.approximations:
         return "it is not asked for"
     width = max(problem.head_dim, problem.value_dim)
     checks = {
@@ -40,7 +45,7 @@ def objection(problem: Problem, settings: Settings) -> str | None:
         "the call is causal, or has a mask for each query": problem.banded
         or (problem.mask and problem.mask.strides[2]),
         "it does not take float64": problem.dtype == torch.float64,
-        f"without Triton, a sparsity below {MIN_SPARSITY} gains nothing": settings.sparsity < MIN_SPARSITY,
+        f"without Triton, a sparsity below {MIN_SPARSITY} gains nothing": 0 < settings.sparsity < MIN_SPARSITY,
     }
     return next((why for why, holds in checks.items() if holds), None)
 
@@ -66,32 +71,36 @@ def _sorted_heads(problem: Problem, tensors: Tensors, at_once: int) -> Iterator[
             query_orders = order_of(query, second_moment(key, centred=True).repeat_interleave(group, 0), QUERY_POOL)
             key_orders = order_of(key, second_moment(query).unflatten(0, (-1, group)).mean(1), KEY_GROUP)
             for index, head in enumerate(heads):
-                own = entry, head // group
-                keys = summarised(tensors.key[own], tensors.value[own], bias[entry, head], key_orders[index // group])
+                own, order = (entry, head // group), key_orders[index // group]
+                tables = tensors.key[own], tensors.value[own], bias[entry, head]
+                keys = summarised(*(table.index_select(0, order) for table in tables))
                 yield entry, head, query_orders[index], keys
 
 
-def _forward(dense: Kernel, problem: Problem, settings: Settings, tensors: Tensors) -> Result:
-    out, at_once = new_output(problem), TOKENS_AT_ONCE.get(problem.device.type, GPU_TOKENS_AT_ONCE)
-    planned: dict[Problem, Forward] = {}
+def picks_of(query: Tensor, keys: Keys, scale: float, settings: Settings) -> Picks:
+    """`query` is (blocks, QUERY_BLOCK, head_dim). Beside `max_error`, a sparsity is the most that the head gets."""
+    importance = importance_of(query, keys, scale)
+    kept = groups_within(settings.sparsity, keys.tokens) if settings.sparsity else 1
+    if settings.max_error:
+        rows = sampled_rows(len(query) * QUERY_BLOCK, query.device)
+        sample = query.flatten(0, 1)[rows], importance[rows // QUERY_BLOCK]
+        kept = max(kept, int(fewest_groups(*sample, keys, scale, settings.max_error)))
+    return Picks(importance.argsort(dim=1, descending=True), kept, keys.tokens)
 
-    def attend(gathered: Tensors) -> Tensor:
-        inner = describe(gathered, Options(scale=problem.scale), training=False)
-        if inner not in planned:
-            planned[inner] = dense.prepare(inner, settings)
-        return planned[inner](gathered)[0]
 
+def _tokens_at_once(problem: Problem) -> int:
+    return TOKENS_AT_ONCE.get(problem.device.type, GPU_TOKENS_AT_ONCE)
+
+
+def _forward(attend: AttendToPicks, problem: Problem, settings: Settings, tensors: Tensors) -> Result:
+    out = new_output(problem)
     with torch.no_grad(), full_precision(problem):
-        for entry, head, order, keys in _sorted_heads(problem, tensors, at_once):
+        for entry, head, order, keys in _sorted_heads(problem, tensors, _tokens_at_once(problem)):
             # The last block is filled up with copies of the last query.
             rows = torch.cat([order, order[-1:].expand(-problem.queries % QUERY_BLOCK)])
             query = tensors.query[entry, head].index_select(0, rows).view(-1, 1, QUERY_BLOCK, problem.head_dim)
-            picks = picks_of(query[:, 0], keys, problem.scale, settings.sparsity)
-            results = []
-            for own in blocks(range(len(query)), max(at_once // picks.length, 2)):
-                check_cancel()
-                results.append(attend(Tensors(query[cut(own)], *keys.gathered(picks.rows(cut(own))))))
-            out[entry, head, order] = torch.cat(results).view(-1, problem.value_dim)[: problem.queries]
+            result = attend(query, keys, picks_of(query[:, 0], keys, problem.scale, settings))
+            out[entry, head, order] = result.reshape(-1, problem.value_dim)[: problem.queries]
     return out, None
 
 
@@ -104,14 +113,20 @@ class SparseKernel(Kernel):
     def __init__(self, dense: Kernel) -> None:
         self.dense, self.name = dense, dense.name
 
+    def objection(self, problem: Problem, settings: Settings) -> str | None:
+        return objection(problem, settings)
+
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
-        return [reason] if (reason := objection(problem, settings)) else self.dense.refusals(problem, settings)
+        return [reason] if (reason := self.objection(problem, settings)) else self.dense.refusals(problem, settings)
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
         return _approximation(settings, None)
 
+    def prepare_blocks(self, problem: Problem, settings: Settings) -> AttendToPicks:
+        return Gathering(self.dense, problem, settings, _tokens_at_once(problem))
+
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
-        return functools.partial(_forward, self.dense, problem, settings)
+        return functools.partial(_forward, self.prepare_blocks(problem, settings), problem, settings)
 
 
 class WithSparse(Kernel):
@@ -122,7 +137,8 @@ class WithSparse(Kernel):
         return SparseKernel(self)
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
-        return _approximation(settings, objection(problem, settings) or "the first choice for this call cannot do it")
+        reason = self.sparse.objection(problem, settings) or "the first choice for this call cannot do it"
+        return _approximation(settings, reason)
 
     def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence[Kernel]:
-        return (self,) if objection(problem, settings) else (self.sparse, self)
+        return (self,) if self.sparse.objection(problem, settings) else (self.sparse, self)

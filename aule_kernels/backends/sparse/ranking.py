@@ -18,6 +18,7 @@ class Keys(NamedTuple):
     value: Tensor
     bias: Tensor  # the mask, and for a mean, the log of the weight that it stands for
     tokens: int
+    group: int
 
     def gathered(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Key, value and mask for a dense call, with a batch entry for each list of `rows`."""
@@ -26,20 +27,21 @@ class Keys(NamedTuple):
         return key.view(entries, 1, length, -1), value.view(entries, 1, length, -1), bias.view(entries, 1, 1, length)
 
 
-def summarised(key: Tensor, value: Tensor, bias: Tensor, order: Tensor) -> Keys:
-    whole = len(order) // KEY_GROUP * KEY_GROUP
+def summarised(key: Tensor, value: Tensor, bias: Tensor, group: int = KEY_GROUP) -> Keys:
+    """From sorted tokens. Any leading dimensions are heads."""
+    tokens = bias.shape[-1]
+    whole = tokens // group * group
     # Softmax ignores a shift, and 16 bits could not hold the log of a group's size beside a large one.
-    bias = (bias - bias.max().nan_to_num(neginf=0))[order]
-    in_groups = bias[:whole].view(-1, 1, KEY_GROUP)
-    shares = in_groups.softmax(2).nan_to_num(0)
+    bias = bias - bias.amax(-1, keepdim=True).nan_to_num(neginf=0)
+    in_groups = bias[..., :whole].unflatten(-1, (-1, group))
+    shares = in_groups.softmax(-1).nan_to_num(0)[..., None, :]
 
-    def with_means(tokens: Tensor) -> Tensor:
-        tokens = tokens.index_select(0, order)
-        means = shares @ tokens[:whole].unflatten(0, (-1, KEY_GROUP)).float()
-        return torch.cat([tokens, means[:, 0].to(tokens.dtype)])
+    def with_means(rows: Tensor) -> Tensor:
+        means = shares @ rows[..., :whole, :].unflatten(-2, (-1, group)).float()
+        return torch.cat([rows, means[..., 0, :].to(rows.dtype)], -2)
 
-    bias = torch.cat([bias, in_groups.logsumexp(2)[:, 0]])
-    return Keys(with_means(key), with_means(value), bias.to(key.dtype), len(order))
+    bias = torch.cat([bias, in_groups.logsumexp(-1)], -1)
+    return Keys(with_means(key), with_means(value), bias.to(key.dtype), tokens, group)
 
 
 class Picks(NamedTuple):
@@ -48,8 +50,12 @@ class Picks(NamedTuple):
     tokens: int
 
     @property
+    def exact(self) -> int:
+        return self.kept * KEY_GROUP + self.tokens % KEY_GROUP
+
+    @property
     def length(self) -> int:
-        return self.kept * KEY_GROUP + self.tokens % KEY_GROUP + self.ranks.shape[1] - self.kept
+        return self.exact + self.ranks.shape[1] - self.kept
 
     def rows(self, blocks: slice) -> Tensor:
         """Of `Keys`: the kept groups' tokens, those that fill no group, and the other groups' means."""
@@ -59,11 +65,14 @@ class Picks(NamedTuple):
         return torch.cat([exact.flatten(1), left_over, ranks[:, self.kept :] + self.tokens], 1)
 
 
-def picks_of(query: Tensor, keys: Keys, scale: float, sparsity: float) -> Picks:
-    """A group's importance is the attention that its mean gets from the means of the block's pools."""
+def importance_of(query: Tensor, keys: Keys, scale: float) -> Tensor:
+    """(blocks, groups): the attention that each group's mean gets from the means of the block's pools."""
     means, bias = keys.key[keys.tokens :].float(), keys.bias[keys.tokens :].float()
     pools = query.unflatten(1, (-1, QUERY_POOL)).mean(2, dtype=torch.float32) * scale
     at_once = max(RANKED_SCORES // (pools.shape[1] * len(means)), 1)
-    importance = torch.cat([(part @ means.T).add_(bias).softmax(2).sum(1) for part in pools.split(at_once)])
-    kept = (round((1 - sparsity) * keys.tokens) - keys.tokens % KEY_GROUP) // KEY_GROUP
-    return Picks(importance.argsort(dim=1, descending=True), max(kept, 1), keys.tokens)
+    return torch.cat([(part @ means.T).add_(bias).softmax(2).sum(1) for part in pools.split(at_once)])
+
+
+def groups_within(sparsity: float, tokens: int) -> int:
+    """The most that can be kept, beside the tokens that fill no group."""
+    return max((round((1 - sparsity) * tokens) - tokens % KEY_GROUP) // KEY_GROUP, 1)

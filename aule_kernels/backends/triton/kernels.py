@@ -105,7 +105,7 @@ class PortableKernel(TritonKernel):
 
         card, applied = card_of(problem.device), self.approximation(problem, settings).applied
         if "sparse" in applied:
-            return sparse.prepare(self.prepare_dense, problem, card, settings.sparsity, "int8" in applied)
+            return sparse.prepare(self.prepare_dense, problem, card, settings, "int8" in applied)
         if "int8" in applied:
             return int8.prepare(self.prepare_dense, problem, card)
         return self.prepare_dense(problem, card, EXACT)

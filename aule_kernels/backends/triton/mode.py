@@ -28,7 +28,7 @@ class Mode(NamedTuple):
     """With `int8`, query and key are int8, and come with scales.
 
     With `listed`, each block of queries visits only the key blocks in its list: first those at the front of
-    the keys, under one row of the mask, and then the rest of its `listed`, unmasked.
+    the keys, under one row of the mask, and then, unmasked, those at the end of its `listed` places.
     """
 
     int8: bool = False

@@ -67,10 +67,12 @@ def _ranks(Importance, start, blocks):
 
 
 @triton.jit
-def choose(Importance, Bias, Lists, blocks, leftover, kept, front, front_blocks):
+def choose(Importance, Bias, Lists, Needed, query_blocks, listed, blocks, leftover, kept, front, front_blocks):
     """For one block of queries, its list of key blocks and the bias of the front's tokens."""
     row = tl.program_id(0).to(tl.int64)
-    Importance, Bias, Lists = Importance + row * blocks, Bias + row * front, Lists + row * (2 + front_blocks + kept)
+    Importance, Bias, Lists = Importance + row * blocks, Bias + row * front, Lists + row * (2 + listed)
+    if Needed is not None:
+        kept = tl.maximum(tl.load(Needed + row // query_blocks), kept)
     # The least importance that is kept, a bit at a time: much less work than a sort.
     least, above, resident = blocks * 0, blocks * 0, _ranks(Importance, 0, blocks)
     for place in range(31):
@@ -81,13 +83,13 @@ def choose(Importance, Bias, Lists, blocks, leftover, kept, front, front_blocks)
         least, above = tl.where(count >= kept, guess, least), tl.where(count >= kept, above, count)
 
     tl.store(Lists + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, front_blocks, kept))
-    listed, ties_left = front_blocks, kept - above
+    filled, ties_left = listed - kept, kept - above
     for start in range(0, front, CHUNK):
         own, ranks = start + tl.arange(0, CHUNK), _ranks(Importance, start, blocks)
         ties = (ranks == least).to(tl.int32)
         chosen = (ranks > least) | ((ties != 0) & (tl.cumsum(ties, 0) <= ties_left))
         tl.store(Lists + 2 + own, own, own < front_blocks)
-        tl.store(Lists + 1 + listed + tl.cumsum(chosen.to(tl.int32), 0), front_blocks + own, chosen)
+        tl.store(Lists + 1 + filled + tl.cumsum(chosen.to(tl.int32), 0), front_blocks + own, chosen)
         bias = tl.where(chosen | (own >= blocks + leftover), -float("inf"), tl.where(own < blocks, LOG_BLOCK, 0.0))
         tl.store(Bias + own, bias, own < front)
-        listed, ties_left = listed + tl.sum(chosen.to(tl.int32)), ties_left - tl.sum(ties)
+        filled, ties_left = filled + tl.sum(chosen.to(tl.int32)), ties_left - tl.sum(ties)

@@ -13,7 +13,7 @@ import triton
 from torch import Tensor
 
 from aule_kernels.backends.base import Result, new_output
-from aule_kernels.backends.triton.approximate import grouping, int8, kernels, ranking
+from aule_kernels.backends.triton.approximate import budget, grouping, int8, kernels, ranking
 from aule_kernels.backends.triton.approximate.int8 import Prepare
 from aule_kernels.backends.triton.approximate.operands import Operand, Operands, dense_strides, operands_of
 from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer, constants, layout
@@ -21,6 +21,7 @@ from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import KEY_BLOCK, QUERY_BLOCK, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.core.problem import Mask, Problem, Tensors
+from aule_kernels.core.settings import Settings
 
 # Importance is judged between small pools, so that a few unusual tokens, such as text among pixels, get a vote.
 QUERY_POOL, KEY_POOL = 32, 16
@@ -33,16 +34,17 @@ class Geometry(NamedTuple):
     leftover: int  # keys
     kept: int  # blocks
     front: int  # rows before the real keys
+    adaptive: bool  # each head keeps as many blocks as it needs, and at least `kept`
 
     @classmethod
-    def of(cls, length: int, sparsity: float) -> "Geometry":
+    def of(cls, length: int, sparsity: float, adaptive: bool = False) -> "Geometry":
         blocks, leftover = divmod(length, KEY_BLOCK)
-        kept = max(int(round(blocks * (1 - sparsity), 6)), 1)
+        kept = max(int(round(blocks * (1 - sparsity), 6)), 1) if sparsity else 1
         front = triton.cdiv(blocks + leftover, KEY_BLOCK) * KEY_BLOCK
-        return cls(triton.cdiv(length, QUERY_BLOCK), blocks, leftover, kept, front)
+        return cls(triton.cdiv(length, QUERY_BLOCK), blocks, leftover, kept, front, adaptive)
 
     def mode(self, quantised: bool) -> Mode:
-        return Mode(quantised, listed=self.front // KEY_BLOCK + self.kept)
+        return Mode(quantised, listed=self.front // KEY_BLOCK + (self.blocks if self.adaptive else self.kept))
 
 
 def _padded(operand: Operand, length: int, quantised: bool = False) -> Operand:
@@ -134,6 +136,9 @@ def ranking_programs(problem: Problem, geometry: Geometry, card: Card) -> tuple[
         "Importance": FLOATS,
         "Bias": FLOATS,
         "Lists": INTEGERS,
+        "Needed": INTEGERS if geometry.adaptive else None,
+        "query_blocks": geometry.query_blocks,
+        "listed": geometry.mode(False).listed,
         "blocks": geometry.blocks,
         "leftover": geometry.leftover,
         "kept": geometry.kept,
@@ -147,8 +152,8 @@ def ranking_programs(problem: Problem, geometry: Geometry, card: Card) -> tuple[
     )
 
 
-def prepare(dense: Prepare, problem: Problem, card: Card, sparsity: float, quantised: bool) -> Dense:
-    device, geometry = problem.device, Geometry.of(problem.keys, sparsity)
+def prepare(dense: Prepare, problem: Problem, card: Card, settings: Settings, quantised: bool) -> Dense:
+    device, geometry = problem.device, Geometry.of(problem.keys, settings.sparsity, settings.max_error > 0)
     mode, targets = geometry.mode(quantised), _sorted(problem, geometry, quantised)
     group = grouping.prepare(problem, card)
     sorters = sorting_programs(problem, geometry, card, quantised)
@@ -188,7 +193,10 @@ def prepare(dense: Prepare, problem: Problem, card: Card, sparsity: float, quant
         bias = per_head(targets.query, geometry.query_blocks, geometry.front)
         lists = per_head(targets.query, geometry.query_blocks, 2 + mode.listed, dtype=torch.int32)
         weigh(QueryPools=query_pools, KeyPools=key_pools, Importance=importance)
-        choose(Importance=importance, Bias=bias, Lists=lists)
+        needed = None
+        if geometry.adaptive:
+            needed = budget.kept_blocks(problem, tensors, query_order, key_order, importance, settings.max_error)
+        choose(Importance=importance, Bias=bias, Lists=lists, Needed=needed)
         sorted_out, _ = attend(Tensors(query, key, value, bias), Aids(query_scales, key_scales, lists))
         out = new_output(problem)
         put_back(Tokens=out, Order=query_order, Sorted=sorted_out)

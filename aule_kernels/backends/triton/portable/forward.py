@@ -192,13 +192,13 @@ def _attend_to_band(softmax, block, scoring, rule, C: tl.constexpr):
 
 @triton.jit
 def _attend_to_list(softmax, block, List, listed, scoring, rule, C: tl.constexpr):
-    """The key blocks at the front, under this block's row of the mask, and then the rest of the list, unmasked."""
+    """The list's front blocks, under this block's row of the mask, and then those at its end, unmasked."""
     TILES: tl.constexpr = KEY_BLOCK // C.keys  # in a key block
     bias = scoring.mask + block.first_row // QUERY_BLOCK * rule.mask_layout.row
     biased, front_tiles = Scoring(scoring.queries, scoring.keys, 0, bias, 0.0, 0), tl.load(List) * TILES
     for step in range(front_tiles):
         softmax = _online_step(softmax, block, step * C.keys, biased, rule, True, False, C)
-    for step in range(front_tiles, listed * TILES):
+    for step in range((listed - tl.load(List + 1)) * TILES, listed * TILES):
         first_key = tl.load(List + 2 + step // TILES) * KEY_BLOCK + tl.cast(step, tl.int32) % TILES * C.keys
         softmax = _online_step(softmax, block, first_key, scoring, rule, False, False, C)
     return softmax

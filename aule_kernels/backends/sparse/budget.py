@@ -1,0 +1,47 @@
+"""For `max_error`: how few groups of keys each head can keep.
+
+A sample of the head's queries is attended to exactly, and then as the sparse call would at several densities.
+Everything stays on the device, and any leading dimensions are heads.
+"""
+
+import torch
+from torch import Tensor
+
+from aule_kernels.backends.sparse.ranking import Keys
+
+SAMPLED_ROWS = 128
+# Bisection picks among 32 densities, each this share of the last: from 1 down to 0.04.
+BISECTIONS, SHRINK = 5, 0.9
+
+
+def sampled_rows(queries: int, device: torch.device) -> Tensor:
+    """Places among the sorted queries, where even steps meet every kind of token."""
+    return (torch.arange(SAMPLED_ROWS, device=device) * 2 + 1) * queries // (2 * SAMPLED_ROWS)
+
+
+def fewest_groups(query: Tensor, importance: Tensor, keys: Keys, scale: float, max_error: float) -> Tensor:
+    """`query` is the sample, and `importance` is (rows, groups): that of each row's block."""
+    groups, value = importance.shape[-1], keys.value.float()
+    scores = ((query.float() * scale) @ keys.key.float().mT).add_(keys.bias[..., None, :])
+    # One maximum serves all densities. A row whose kept weights all underflow gives NaN, and is far off anyway.
+    weights = scores.sub_(scores.amax(-1, keepdim=True)).exp_()
+    ranks = importance.argsort(dim=-1, descending=True).argsort(dim=-1)
+    whole, seen = groups * keys.group, weights.clone()
+
+    def kept_at(level: Tensor) -> Tensor:
+        return (groups * SHRINK**level).ceil()
+
+    def attend(level: Tensor) -> Tensor:
+        is_exact = ranks < kept_at(level)[..., None, None]
+        in_groups, seen_in_groups = (each[..., :whole].unflatten(-1, (groups, -1)) for each in (weights, seen))
+        torch.mul(in_groups, is_exact[..., None], out=seen_in_groups)
+        torch.mul(weights[..., keys.tokens :], ~is_exact, out=seen[..., keys.tokens :])
+        return seen @ value / seen.sum(-1, keepdim=True)
+
+    level = torch.zeros(query.shape[:-2], dtype=torch.float32, device=query.device)
+    exact = attend(level)
+    allowed = max_error * torch.linalg.vector_norm(exact, dim=(-2, -1))
+    for step in (2**power for power in reversed(range(BISECTIONS))):
+        # NaN is never within the limit, so such a head stays dense.
+        level += step * (torch.linalg.vector_norm(attend(level + step) - exact, dim=(-2, -1)) <= allowed)
+    return kept_at(level).int()
