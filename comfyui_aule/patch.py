@@ -4,7 +4,14 @@ from typing import Any
 
 from comfyui_aule import runs
 from comfyui_aule.model import ModelPatch
-from comfyui_aule.widgets import PatchNode, approximation_widgets, last_widgets, make_coverage, max_error_widget, settings_widgets
+from comfyui_aule.widgets import (
+    PatchNode,
+    approximation_widgets,
+    last_widgets,
+    make_coverage,
+    max_error_widget,
+    settings_widgets,
+)
 
 
 def patched(model: Any, title: str, widgets: dict[str, Any], measures: bool = True) -> Any:

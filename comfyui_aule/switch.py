@@ -16,7 +16,12 @@ OWNER = runs.Owner('The setting "Use Aule for every workflow"')
 
 # Exact, whatever the environment says: it covers models whose steps it cannot see.
 _COVERAGE = Coverage(
-    aule.Host(cancel=comfy.model_management.throw_exception_if_processing_interrupted, precision="exact", sparsity=0, max_error=0),
+    aule.Host(
+        cancel=comfy.model_management.throw_exception_if_processing_interrupted,
+        precision="exact",
+        sparsity=0,
+        max_error=0,
+    ),
     OWNER,
 )
 

@@ -188,7 +188,9 @@ def prompts(flow: Workflow, clip: Link, cfg: float) -> dict[str, Link]:
 
 def patch(flow: Workflow, model: Link, **settings: Any) -> Link:
     """Last in its column, where it has room to unfold its widgets."""
-    return flow.add(1, "AuleAttentionPatch", model=model, **SETTINGS | APPROXIMATIONS | LAST | {"max_error": 0.0} | settings)
+    return flow.add(
+        1, "AuleAttentionPatch", model=model, **SETTINGS | APPROXIMATIONS | LAST | {"max_error": 0.0} | settings
+    )
 
 
 def decode(flow: Workflow, latent: Link, vae: Link) -> Link:

@@ -5,11 +5,21 @@ import math
 
 import pytest
 import torch
-from support.contract import HOPPER, PORTABLE, TARGETS, assert_matches_reference, clustered, inputs, target_param
+from support.contract import (
+    HOPPER,
+    PORTABLE,
+    TARGETS,
+    assert_matches_reference,
+    clustered,
+    easy_and_hard_heads,
+    errors_by_head,
+    inputs,
+    target_param,
+)
 
 import aule_kernels as aule
 from aule_kernels.backends.triton import mode
-from aule_kernels.backends.triton.approximate import grouping, sparse
+from aule_kernels.backends.triton.approximate import budget, grouping, sparse
 from aule_kernels.backends.triton.card import card_of
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
@@ -173,6 +183,18 @@ def test_otherwise_attention_is_exact_and_says_so(backend, queries, training, re
     with aule.configure(backend=backend, precision="int8", sparsity=0.8), aule.record() as report:
         assert_matches_reference((aule.flash_attention(*tensors[:3], False), None), tensors, Options())
     assert list(report.fallbacks) == [f"int8 not used: {reasons[0]}", f"sparse not used: {reasons[1]}"]
+
+
+@both_kernels
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_max_error_gives_each_head_its_own_density(target, precision, monkeypatch):
+    kept, kept_blocks = [], budget.kept_blocks
+    monkeypatch.setattr(budget, "kept_blocks", lambda *given: kept.append(kept_blocks(*given)) or kept[-1])
+    monkeypatch.setattr(budget, "KEYS_AT_ONCE", 1)
+    tensors = easy_and_hard_heads(1100)
+    assert errors_by_head(approximate(target, tensors, max_error=0.1, precision=precision), tensors).max() < 0.13
+    easy, hard = kept[0].tolist()
+    assert easy <= 8 and hard >= 15  # of 17
 
 
 def test_a_host_keeps_early_steps_and_fragile_layers_exact():

@@ -26,6 +26,9 @@ from torch.utils.checkpoint import checkpoint
 import aule_kernels as aule
 from aule_kernels.backends import triton, vulkan
 from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.vulkan import discovery
+from aule_kernels.backends.vulkan import kernels as shaders
+from aule_kernels.backends.vulkan.driver import api
 from aule_kernels.cli import main
 from aule_kernels.core import errors
 from aule_kernels.core.problem import Options, Tensors, describe
@@ -222,10 +225,9 @@ def test_a_failed_compile_is_tried_again_at_the_next_start(monkeypatch, caplog):
     assert [entry for entry in cache.entries() if entry.key.kind == "check"] == []
 
 
-IN_THE_CHILD = """
-from aule_kernels.backends.vulkan import api, runtime
-def fail(*_): {}
-runtime.Runtime.run = fail
+LOSE_THE_DEVICE = """
+def fail(*_): raise rehearsal.api.VulkanError("submit", rehearsal.api.vk.VK_ERROR_DEVICE_LOST)
+rehearsal.Slot.submit = fail
 """
 
 
@@ -234,14 +236,14 @@ runtime.Runtime.run = fail
     [
         ("import ctypes; ctypes.string_at(0)", 120, "crashed a separate process"),
         ("import time; time.sleep(999)", 1, "hung for 1 s"),
-        (IN_THE_CHILD.format("raise api.VulkanError('submit', api.vk.VK_ERROR_DEVICE_LOST)"), 120, "lost the device"),
+        (LOSE_THE_DEVICE, 120, "lost the device"),
     ],
     ids=["crash", "hang", "lost"],
 )
 def test_a_driver_that_takes_its_process_down(code, seconds, words, monkeypatch, caplog):
-    monkeypatch.setattr(check, "CHILD_CODE", f"{code}\n{check.CHILD_CODE}")
-    monkeypatch.setattr(check, "CHILD_SECONDS", seconds)
-    monkeypatch.setattr(vulkan.ScalarKernel, "prepare", lambda *_: pytest.fail("it reached this process"))
+    monkeypatch.setattr(shaders, "REHEARSAL_CODE", f"{code}\n{shaders.REHEARSAL_CODE}")
+    monkeypatch.setattr(shaders, "REHEARSAL_SECONDS", seconds)
+    monkeypatch.setattr(shaders.ScalarKernel, "prepare", lambda *_: pytest.fail("it reached this process"))
     assert "vulkan" not in assert_one_warning_and_the_right_answer(caplog, "vulkan", words).calls
     restart()
     if "hung" in words:  # which counts only the second time
@@ -251,9 +253,35 @@ def test_a_driver_that_takes_its_process_down(code, seconds, words, monkeypatch,
     assert_one_warning_and_the_right_answer(caplog, "vulkan", words)
 
 
+@pytest.mark.parametrize(
+    "kernel", [vulkan.MATRIX, vulkan.SCALAR, vulkan.SCALAR.sparse], ids=["matrix", "scalar", "sparse"]
+)
+def test_a_rehearsal_submits_work_and_imports_no_torch(kernel, monkeypatch):
+    watched = f"""
+submitted, submit = [], rehearsal.Slot.submit
+rehearsal.Slot.submit = lambda *work: submitted.append(submit(*work))
+{shaders.REHEARSAL_CODE}
+assert submitted and not sys.modules.keys() & {{"torch", "numpy"}}
+"""
+    monkeypatch.setattr(shaders, "REHEARSAL_CODE", watched)
+    assert kernel.rehearse(describe(inputs(torch.float16, 300, 300), Options(), False), aule.Settings())
+
+
+def test_a_device_that_only_real_data_loses_is_remembered_too(monkeypatch, caplog):
+    def lose(*_):
+        raise api.VulkanError("submit", api.vk.VK_ERROR_DEVICE_LOST)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shaders.ScalarKernel, "prepare", lose)
+        assert_one_warning_and_the_right_answer(caplog, "vulkan", "lost the device")
+    restart()
+    assert_one_warning_and_the_right_answer(caplog, "vulkan", "lost the device")
+
+
 def test_one_time_out_is_not_final(monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(check, "CHILD_SECONDS", 0.1)
+        patch.setattr(shaders, "REHEARSAL_SECONDS", 0.1)
+        patch.setattr(shaders, "REHEARSAL_CODE", "import time; time.sleep(999)")
         assert_one_warning_and_the_right_answer(caplog, "vulkan", "is tried once more at the next start")
     restart()
     with aule.configure(backend="vulkan", fallback=False), aule.record() as report:
@@ -262,8 +290,7 @@ def test_one_time_out_is_not_final(monkeypatch, caplog):
 
 
 def test_a_wrong_matrix_shader_gives_way_to_the_scalar_one(monkeypatch, caplog):
-    spoil = "from aule_kernels.backends import vulkan; vulkan.MATRIX.prepare = lambda *_: lambda t: (t.query, None)"
-    monkeypatch.setattr(check, "CHILD_CODE", f"{spoil}\n{check.CHILD_CODE}")
+    monkeypatch.setattr(shaders.MatrixKernel, "prepare", lambda *_: lambda tensors: (tensors.query, None))
     report = assert_one_warning_and_the_right_answer(caplog, "vulkan", "wrong output", torch.float16)
     assert report.kernels == {"vulkan/scalar": 2}
     assert sorted(entry.outcome for entry in cache.entries()) == ["failed", "passed"]
@@ -271,20 +298,20 @@ def test_a_wrong_matrix_shader_gives_way_to_the_scalar_one(monkeypatch, caplog):
 
 @pytest.mark.parametrize("code", ["import os; os.abort()", "import time; time.sleep(999)"], ids=["crash", "hang"])
 def test_a_driver_that_dies_as_it_loads(code, monkeypatch, caplog):
-    monkeypatch.setattr(vulkan, "KNOCK_CODE", code)
-    monkeypatch.setattr(vulkan, "KNOCK_SECONDS", 2)
-    monkeypatch.setattr(vulkan, "discover", vulkan.discover.__wrapped__)
+    monkeypatch.setattr(discovery, "KNOCK_CODE", code)
+    monkeypatch.setattr(discovery, "KNOCK_SECONDS", 2)
+    monkeypatch.setattr(discovery, "discover", discovery.discover.__wrapped__)
     assert_one_warning_and_the_right_answer(caplog, "vulkan", "or set AULE_VULKAN=off")
 
 
 def test_the_knock_reaches_the_drivers():
-    assert child.run(f"{vulkan.KNOCK_CODE}\nanswer = device is not None", None, 60) is True
+    assert child.run(f"{discovery.KNOCK_CODE}\nanswer = device is not None", None, 60) is True
 
 
 def test_cancel_stops_the_child_and_decides_nothing(monkeypatch, tmp_path):
     note = tmp_path / "pid"
     monkeypatch.setattr(
-        check, "CHILD_CODE", f"import os, time; os.symlink(str(os.getpid()), '{note}'); time.sleep(999)"
+        shaders, "REHEARSAL_CODE", f"import os, time; os.symlink(str(os.getpid()), '{note}'); time.sleep(999)"
     )
 
     def cancel():
@@ -299,7 +326,7 @@ def test_cancel_stops_the_child_and_decides_nothing(monkeypatch, tmp_path):
 
 
 def test_a_child_that_is_killed_from_outside_is_not_held_against_the_driver(monkeypatch, caplog):
-    monkeypatch.setattr(check, "CHILD_CODE", "import os; os.kill(os.getpid(), 9)")
+    monkeypatch.setattr(shaders, "REHEARSAL_CODE", "import os; os.kill(os.getpid(), 9)")
     assert_one_warning_and_the_right_answer(caplog, "vulkan", "was stopped")
     assert [entry for entry in cache.entries() if entry.key.kind == "check" and "vulkan/" in entry.key.subject] == []
 

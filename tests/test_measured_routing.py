@@ -196,7 +196,7 @@ def test_a_capture_times_and_checks_nothing(clock, monkeypatch):
 )
 def test_the_candidates_for_each_device(device, arch, order, monkeypatch):
     adapter = dataclasses.replace(vulkan.chosen_adapter(aule.Settings()), kind="discrete")
-    monkeypatch.setattr(vulkan, "discover", lambda: (adapter,))
+    monkeypatch.setattr(vulkan.discovery, "discover", lambda: (adapter,))
     for module in (triton, triton.kernels):
         monkeypatch.setattr(module, "card_of", lambda device: Card(arch))
     monkeypatch.setattr(routing.tuned, "labels", lambda *_: set())  # which would ask for the card's name
@@ -207,7 +207,7 @@ def test_the_candidates_for_each_device(device, arch, order, monkeypatch):
 
 def test_vulkan_races_with_its_copies(monkeypatch):
     adapter = dataclasses.replace(vulkan.chosen_adapter(aule.Settings()), kind="integrated")
-    monkeypatch.setattr(vulkan, "discover", lambda: (adapter,))
+    monkeypatch.setattr(vulkan.discovery, "discover", lambda: (adapter,))
     tensors = inputs(torch.float32, 1500, 1500)
     assert_matches_reference((aule.flash_attention(*tensors[:3], False), None), tensors, Options())
     checked, timed = cache.entries()

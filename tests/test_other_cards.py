@@ -31,7 +31,7 @@ def racing(problem, **settings):
 @pytest.fixture
 def vulkan_gpu(monkeypatch):
     adapter = dataclasses.replace(vulkan.chosen_adapter(aule.Settings()), kind="discrete")
-    monkeypatch.setattr(vulkan, "discover", lambda: (adapter,))
+    monkeypatch.setattr(vulkan.discovery, "discover", lambda: (adapter,))
 
 
 @pytest.fixture(autouse=True)

@@ -1,21 +1,34 @@
-"""Sparse attention on the torch and cpu back ends."""
+"""Sparse attention on the back ends other than Triton."""
 
+import dataclasses
 import itertools
 import math
 
 import pytest
 import torch
-from support.contract import DEVICE, assert_matches_reference, between, clustered, for_examples, inputs, one_of
+from support.contract import (
+    DEVICE,
+    DTYPES,
+    assert_matches_reference,
+    between,
+    clustered,
+    easy_and_hard_heads,
+    errors_by_head,
+    for_examples,
+    inputs,
+    one_of,
+)
 
 import aule_kernels as aule
-from aule_kernels.backends import cpu, sparse
-from aule_kernels.backends.sparse import grouping, ranking
+from aule_kernels.backends import cpu, sparse, vulkan
+from aule_kernels.backends.sparse import budget, grouping, ranking
 from aule_kernels.backends.torch import FUSED, TILES
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
-from aule_kernels.dispatch import routes
+from aule_kernels.dispatch import cache, routes
 
 KERNELS = {"numpy": (cpu.NUMPY, "cpu"), "sdpa": (FUSED, DEVICE), "tiles": (TILES, DEVICE)}
+KERNELS |= {"scalar": (vulkan.SCALAR, DEVICE), "matrix": (vulkan.MATRIX, DEVICE)}
 every_kernel = pytest.mark.parametrize("name", KERNELS)
 
 
@@ -25,11 +38,15 @@ def small_calls_count(monkeypatch):
     monkeypatch.setitem(sparse.TOKENS_AT_ONCE, "cpu", 1500)
 
 
-def run(name, tensors, sparsity, scale=None):
+def widest_dtype(name):
+    return torch.float16 if name == "matrix" else torch.float32
+
+
+def run(name, tensors, sparsity, scale=None, max_error=0):
     kernel, device = KERNELS[name]
     tensors = Tensors(*(None if each is None else each.to(device) for each in tensors))
     problem = describe(tensors, Options(scale=scale), False)
-    return kernel.sparse.prepare(problem, aule.Settings(sparsity=sparsity))(tensors)[0].cpu()
+    return kernel.sparse.prepare(problem, aule.Settings(sparsity=sparsity, max_error=max_error))(tensors)[0].cpu()
 
 
 def error(got, tensors, rows=slice(None)):
@@ -42,7 +59,7 @@ def test_with_every_group_kept_it_is_dense(name):
     def attend(draw):
         batch, kv_heads, group = (draw(between(1, 2)) for _ in range(3))
         queries, keys = (draw(between(17, 700)) for _ in range(2))
-        tensors = inputs(torch.float32, queries, keys, 24, batch=batch, heads=kv_heads * group, kv_heads=kv_heads)
+        tensors = inputs(widest_dtype(name), queries, keys, 24, batch=batch, heads=kv_heads * group, kv_heads=kv_heads)
         shape = [draw(one_of(1, size)) for size in (batch, kv_heads * group)] + [1, keys]
         masks = [None, torch.rand(shape) > 0.3, torch.randn(shape), torch.zeros(keys, dtype=torch.bool)]
         tensors, scale = tensors._replace(mask=masks[draw(between(0, 3))]), draw(one_of(None, 0.3))
@@ -51,8 +68,17 @@ def test_with_every_group_kept_it_is_dense(name):
     for_examples(12, attend)
 
 
-@every_kernel
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        # The software Vulkan driver has no bfloat16 matrices.
+        pytest.param(name, dtype, marks=[pytest.mark.gpu] * ((name, dtype) == ("matrix", torch.bfloat16)))
+        for name, (kernel, _) in KERNELS.items()
+        for dtype in DTYPES
+        if dtype in kernel.dtypes
+    ],
+    ids=str,
+)
 def test_it_finds_structure_and_does_not_starve_text(name, dtype):
     tensors = clustered(dtype, 4200, text=77)
     got = run(name, tensors, 0.7)
@@ -60,7 +86,7 @@ def test_it_finds_structure_and_does_not_starve_text(name, dtype):
     assert error(got, tensors, slice(77)) < 0.08
 
 
-@every_kernel
+@pytest.mark.parametrize("name", ["numpy", "sdpa", "tiles", "scalar"])
 def test_a_summary_weighs_as_much_as_its_visible_keys(name):
     """With equal scores the answer is the mean of the visible values, however they are grouped."""
     query, key, value, *_ = inputs(torch.float32, 600, 1001, 16)
@@ -79,6 +105,59 @@ def test_extreme_inputs_stay_finite_and_a_nan_shows(name):
         torch.testing.assert_close(run(name, tensors, 0.8), ones, atol=0.01, rtol=0)
     key[0, 0, 0, 3] = math.nan
     assert run(name, Tensors(query, key, ones), 0.8).isnan().all()
+
+
+@pytest.mark.parametrize("name", ["scalar", "matrix"])
+@pytest.mark.parametrize("limits", [{}, {"buffer_bytes": 300_000}, {"submit_flops": 4e7}], ids=str)
+def test_a_shader_that_follows_lists_agrees_with_gathering(name, limits, monkeypatch):
+    adapter = dataclasses.replace(vulkan.adapter_in_use(aule.Settings()), **limits)
+    monkeypatch.setattr(vulkan.discovery, "discover", lambda: (adapter,))
+    plain = inputs(torch.float16, 600, 1001, 24)
+    for tensors in (plain, plain._replace(mask=torch.randn(1001))):
+        torch.testing.assert_close(run(name, tensors, 0.7), run("tiles", tensors, 0.7), atol=1e-3, rtol=0)
+
+
+@pytest.mark.trials
+def test_vulkan_checks_its_sparse_shader_and_says_when_a_head_does_not_fit(monkeypatch):
+    tensors = clustered(torch.float32, 600)._replace(mask=torch.rand(600) > 0.1)
+    with aule.configure(backend="vulkan", fallback=False, sparsity=0.8), aule.record() as report:
+        routes.dispatch(tensors, Options())
+        adapter = dataclasses.replace(vulkan.adapter_in_use(aule.Settings()), buffer_bytes=500_000)
+        monkeypatch.setattr(vulkan.discovery, "discover", lambda: (adapter,))
+        routes.forget_routes()
+        routes.dispatch(tensors, Options())
+    assert report.kernels == {"vulkan/scalar+sparse": 1, "vulkan/scalar": 1}
+    assert report.fallbacks == {"sparse not used: one head's keys do not fit a buffer": 1}
+    assert [entry.outcome for entry in cache.entries() if "sparse" in entry.key.subject] == ["passed"]
+
+
+@every_kernel
+@pytest.mark.parametrize("masked", [False, True])
+def test_max_error_holds_in_each_head_and_noise_runs_dense(name, masked, monkeypatch):
+    kept, picks_of = [], sparse.picks_of
+    monkeypatch.setattr(sparse, "picks_of", lambda *given: kept.append(picks := picks_of(*given)) or picks)
+    tensors = easy_and_hard_heads(1100)._replace(mask=torch.rand(1100) > 0.2 if masked else None)
+    errors = errors_by_head(run(name, tensors, 0, max_error=0.1), tensors)
+    assert errors.max() < 0.13
+    assert kept[0].exact < 0.3 * 1100 and kept[1].exact > 0.8 * 1100
+    run(name, tensors, 0.7, max_error=0.9)
+    assert [picks.exact for picks in kept[2:]] == [316, 316]  # a sparsity is the most that a head gets
+
+
+def test_max_error_keeps_hardly_more_than_it_must():
+    query, key, value = (each[0, 0] for each in inputs(torch.float32, 64, 2000, 16)[:3])
+    keys = ranking.summarised(key, value, torch.zeros(2000))
+    importance = (query @ key.T).exp().unflatten(1, (-1, 16)).sum(2)
+    exact = (query @ key.T).softmax(1) @ value
+
+    def error_with(kept):
+        rows = ranking.Picks(importance.argsort(dim=1, descending=True), kept, 2000).rows(slice(None))
+        got = plain_attention(Tensors(query[:, None, None], *keys.gathered(rows)), Options(scale=1.0))[0]
+        return (got[:, 0, 0] - exact).norm() / exact.norm()
+
+    for max_error in (0.003, 0.02, 0.05):
+        kept = int(budget.fewest_groups(query, importance, keys, 1.0, max_error))
+        assert error_with(kept) <= max_error < error_with(int(kept * 0.88))
 
 
 @pytest.mark.parametrize("length", [1, 16, 17, 512, 513, 1000])

@@ -15,8 +15,9 @@ from support.contract import MATRIX, SCALAR, assert_matches_reference, check, in
 
 import aule_kernels as aule
 from aule_kernels.backends import vulkan
-from aule_kernels.backends.vulkan import adapter as adapters
-from aule_kernels.backends.vulkan import api, assembler, memory, runtime, slot, variants
+from aule_kernels.backends.vulkan import discovery, runtime, variants
+from aule_kernels.backends.vulkan.driver import adapter as adapters
+from aule_kernels.backends.vulkan.driver import api, assembler, memory, slot
 from aule_kernels.bench import calls
 from aule_kernels.bench.workloads import parse
 from aule_kernels.core.problem import Options
@@ -36,7 +37,7 @@ def fresh_device():
 def pretend(monkeypatch):
     def change(**facts):
         adapter = dataclasses.replace(vulkan.chosen_adapter(aule.Settings()), **facts)
-        monkeypatch.setattr(vulkan, "discover", lambda: (adapter,))
+        monkeypatch.setattr(discovery, "discover", lambda: (adapter,))
         return adapter
 
     return change
@@ -76,7 +77,8 @@ def test_the_validation_layers_are_active():
     code = """
 import aule_kernels as aule
 from aule_kernels.backends import vulkan
-from aule_kernels.backends.vulkan import api, runtime
+from aule_kernels.backends.vulkan import runtime
+from aule_kernels.backends.vulkan.driver import api
 api.create("Fence", runtime.runtime_of(vulkan.chosen_adapter(aule.Settings())).device.handle)
 """
     assert "has not been destroyed" in python(code)
@@ -93,7 +95,14 @@ with aule.configure(backend="vulkan", fallback=False):
 
 @both_shaders
 @pytest.mark.parametrize(
-    "limits", [{"buffer_bytes": 40_000}, {"submit_flops": 4e6}, {"max_workgroups": 2}, {"shared_bytes": 16384}], ids=str
+    "limits",
+    [
+        {"buffer_bytes": 40_000},
+        {"submit_flops": 4e6},
+        {"max_workgroups": 2},
+        {"shared_bytes": 16384, "keeps_infinities": False},
+    ],
+    ids=str,
 )
 def test_small_limits_give_the_same_answer(target, limits, pretend, submits):
     adapter = pretend(**limits)

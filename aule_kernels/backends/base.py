@@ -28,7 +28,7 @@ Forward = Callable[[Tensors], Result]
 Backward = Callable[[Tensors, Upstream], Gradients]
 IsUsable = Callable[[str], bool]  # whether the back end of this name is on, runs on the device, and has not failed
 
-LACKING = {"int8": "only the triton back end has it", "sparse": "only the triton, cpu and torch back ends have it"}
+LACKING = {"int8": "only the triton back end has it", "sparse": "this kernel does not have it"}
 
 
 class Approximation(NamedTuple):
@@ -57,7 +57,7 @@ class Kernel(abc.ABC):
     uses_autograd = False
     capturable = True  # by a CUDA graph
     is_ours = True  # torch's own kernels round as they please, so their first-use check is a gentle one
-    may_crash = False  # its driver can take the process down, so its first-use check runs in another
+    may_crash = False  # its driver can take the process down, so its first-use check begins with a rehearsal
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         """Every reason that this kernel cannot take the call."""
@@ -90,6 +90,10 @@ class Kernel(abc.ABC):
         None for a kernel that no driver compiles, and that needs no check.
         """
         return None
+
+    def rehearse(self, problem: Problem, settings: Settings) -> bool:
+        """If it `may_crash`: compile and run it in another process. False if that lost the device."""
+        return True
 
     @abc.abstractmethod
     def prepare(self, problem: Problem, settings: Settings) -> Forward:

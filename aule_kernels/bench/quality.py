@@ -64,7 +64,7 @@ def _error(layer: Tensors, device: torch.device, mode: Mode) -> float:
 def _timed_call(layers: Sequence[Tensors], device: torch.device, mode: Mode) -> Tensors:
     on_cpu = device.type == "cpu"
     if mode.max_error:  # whose speed depends on the data
-        parts = (torch.cat([layer[part] for layer in layers], 1) for part in range(3))
+        parts = (torch.cat(heads, 1) for heads in zip(*(layer[:3] for layer in layers), strict=True))
         return Tensors(*(part.to(device, torch.float32 if on_cpu else None) for part in parts))
     workload = standard()["wan_self"]
     return (dataclasses.replace(workload, heads=1, dtype="float32") if on_cpu else workload).tensors(device)

@@ -8,9 +8,9 @@ import torch
 
 import aule_kernels as aule
 from aule_kernels.backends import vulkan
-from aule_kernels.backends.vulkan.adapter import Adapter
-from aule_kernels.backends.vulkan.pieces import Piece, Submit, plan_pieces
-from aule_kernels.backends.vulkan.variants import Variant
+from aule_kernels.backends.vulkan.driver.adapter import Adapter
+from aule_kernels.backends.vulkan.driver.work import Piece, Submit, Variant
+from aule_kernels.backends.vulkan.pieces import plan_pieces
 from aule_kernels.bench.calls import checked_error
 from aule_kernels.bench.workloads import Workload
 from aule_kernels.core.problem import Options, Problem, Tensors, describe
@@ -21,14 +21,14 @@ MAX_REPEATS = 100
 
 def shader_seconds(problem: Problem, tensors: Tensors, adapter: Adapter, variant: Variant) -> float:
     """Each submit runs its dispatch many times, with a barrier between them. The median of five turns."""
-    from aule_kernels.backends.vulkan.runtime import MAX_PIECE_BYTES, runtime_of, write_inputs  # loads Vulkan
+    from aule_kernels.backends.vulkan.runtime import runtime_of  # loads Vulkan
 
     runtime, seconds = runtime_of(adapter), 0.0
     with runtime.device.lock:
         pipeline, slot = runtime.device.pipeline(variant), runtime.slots[0]
-        for piece in plan_pieces(problem, variant, adapter, MAX_PIECE_BYTES, MAX_PIECE_BYTES):
+        for piece in plan_pieces(problem, variant, adapter):
             slot.reserve(piece.total_bytes, None)
-            write_inputs(slot, piece, problem, tensors)
+            slot.memory.write_inputs(piece, problem, tensors)
             slot.bind(piece)
 
             def turn(repeats: int, copies: bool = False, piece: Piece = piece) -> float:

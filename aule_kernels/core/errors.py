@@ -3,8 +3,6 @@
 import logging
 import traceback
 
-import torch
-
 from aule_kernels.platform import forks
 
 log = logging.getLogger("aule_kernels")
@@ -36,7 +34,7 @@ class FailedCheck(RuntimeError):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch's, without importing it
         return True
     return isinstance(error, RuntimeError) and any(
         phrase in str(error) for phrase in ("out of memory", "can't allocate memory")

@@ -99,7 +99,10 @@ def approximate_programs():
     sorters = [
         each for quantised in (False, True) for each in sparse.sorting_programs(call, geometry, card, quantised) if each
     ]
-    yield from (("a pass", torch.float32, each) for each in (sample, choose, *int8.programs(call), *sorters))
+    choose_by_head = sparse.ranking_programs(call, geometry._replace(adaptive=True), card)[1]
+    yield from (
+        ("a pass", torch.float32, each) for each in (sample, choose, choose_by_head, *int8.programs(call), *sorters)
+    )
     modes = [(int8.quantised(call), Mode(int8=True))]
     modes += [(sparse.listed(call, geometry, quantised), geometry.mode(quantised)) for quantised in (False, True)]
     modes += [(int8.quantised(problem(torch.float16, 40, mask="keys")), Mode(int8=True))] * full

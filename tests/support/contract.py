@@ -270,3 +270,14 @@ def clustered(dtype, length, heads=1, kv_heads=1, head_dim=64, text=0):
             for centre, n in zip(centres, sizes, strict=True)
         )
     )
+
+
+def easy_and_hard_heads(length):
+    """One that can be very sparse, and one of noise, which cannot."""
+    heads = zip(clustered(torch.float16, length)[:3], inputs(torch.float16, length, length)[:3], strict=True)
+    return Tensors(*(torch.cat(pair, 1) for pair in heads))
+
+
+def errors_by_head(got, tensors, **options):
+    want = plain_attention(tensors, Options(**options))[0]
+    return ((got.cpu() - want).norm(dim=(2, 3)) / want.norm(dim=(2, 3))).flatten()

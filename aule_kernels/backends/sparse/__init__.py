@@ -14,7 +14,16 @@ from aule_kernels.backends.base import LACKING, Approximation, Forward, Kernel, 
 from aule_kernels.backends.sparse.budget import fewest_groups, sampled_rows
 from aule_kernels.backends.sparse.gathering import Gathering
 from aule_kernels.backends.sparse.grouping import order_of, second_moment
-from aule_kernels.backends.sparse.ranking import KEY_GROUP, QUERY_BLOCK, QUERY_POOL, Keys, Picks, groups_within, importance_of, summarised
+from aule_kernels.backends.sparse.ranking import (
+    KEY_GROUP,
+    QUERY_BLOCK,
+    QUERY_POOL,
+    Keys,
+    Picks,
+    groups_within,
+    importance_of,
+    summarised,
+)
 from aule_kernels.backends.tiling import blocks, cut
 from aule_kernels.core.problem import Problem, Tensors
 from aule_kernels.core.scope import check_cancel
@@ -73,8 +82,8 @@ def _sorted_heads(problem: Problem, tensors: Tensors, at_once: int) -> Iterator[
             for index, head in enumerate(heads):
                 own, order = (entry, head // group), key_orders[index // group]
                 tables = tensors.key[own], tensors.value[own], bias[entry, head]
-                keys = summarised(*(table.index_select(0, order) for table in tables))
-                yield entry, head, query_orders[index], keys
+                key_rows, value_rows, own_bias = (table.index_select(0, order) for table in tables)
+                yield entry, head, query_orders[index], summarised(key_rows, value_rows, own_bias)
 
 
 def picks_of(query: Tensor, keys: Keys, scale: float, settings: Settings) -> Picks:

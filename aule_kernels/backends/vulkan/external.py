@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aule_kernels.backends.vulkan.adapter import Adapter
+from aule_kernels.backends.vulkan.driver.adapter import Adapter
 
 _OPAQUE_FD, _DEDICATED = 1, 1
 

@@ -6,59 +6,33 @@ import struct
 from typing import NamedTuple
 
 from aule_kernels.backends.tiling import blocks, cut
-from aule_kernels.backends.vulkan.adapter import Adapter
-from aule_kernels.backends.vulkan.variants import CALL_FORMAT, Variant, padded
+from aule_kernels.backends.vulkan.driver.adapter import Adapter
+from aule_kernels.backends.vulkan.driver.work import CALL_FORMAT, Piece, Region, Regions, Submit, Variant
+from aule_kernels.backends.vulkan.variants import padded
 from aule_kernels.core.problem import Problem
 
+MAX_PIECE_BYTES = 256 * 2**20
 ALIGNMENT = 256  # the most that any device asks of a binding's offset
 # One workgroup runs on one of a GPU's many processors, so it may take only this share of a submit's work.
 WORKGROUP_SHARE = 1 / 64
 
 
-class Region(NamedTuple):
-    offset: int
-    shape: tuple[int, ...]
-    itemsize: int
+class Table(NamedTuple):
+    """The keys and values that all batch entries share, each through its own list of rows."""
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.itemsize
+    rows: int
+    unmasked: int  # places at the start of each list where the mask is known to be 0
 
-
-class Regions(NamedTuple):
-    """In the order of the shaders' bindings."""
-
-    query: Region
-    key: Region
-    value: Region
-    mask: Region
-    out: Region
-    stats: Region
+    def size(self, problem: Problem) -> int:
+        return self.rows * (padded(problem.head_dim) + padded(problem.value_dim)) * problem.dtype.itemsize
 
 
-class Submit(NamedTuple):
-    constants: bytes
-    workgroups: int
-
-
-class Piece(NamedTuple):
-    of_queries: tuple[slice, slice, slice]
-    of_keys: tuple[slice, slice, slice]
-    regions: Regions
-    submits: tuple[Submit, ...]
-
-    @property
-    def input_bytes(self) -> int:
-        return self.regions.out.offset
-
-    @property
-    def total_bytes(self) -> int:
-        return self.regions.stats.offset + self.regions.stats.size
-
-
-def _regions(problem: Problem, entries: int, heads: int, rows: int, keys: int) -> Regions:
+def _regions(problem: Problem, table: Table | None, entries: int, heads: int, rows: int, keys: int) -> Regions:
     depth, width, itemsize = padded(problem.head_dim), padded(problem.value_dim), problem.dtype.itemsize
-    per_query, per_key = (entries, heads, rows), (entries, -(-heads // problem.group), keys)
+    per_query, per_key = (
+        (entries, heads, rows),
+        (1, 1, table.rows) if table else (entries, -(-heads // problem.group), keys),
+    )
     mask_shape: tuple[int, ...] = (1,)
     if problem.mask:
         varying = (size if stride else 1 for size, stride in zip(per_query, problem.mask.strides, strict=False))
@@ -68,6 +42,7 @@ def _regions(problem: Problem, entries: int, heads: int, rows: int, keys: int) -
         (*per_key, depth),
         (*per_key, width),
         mask_shape,
+        (entries, keys) if table else (1,),
         (*per_query, width),
         (*per_query, 2),
     ]
@@ -82,13 +57,15 @@ def _flops_per_key(problem: Problem, variant: Variant) -> int:
     return 2 * variant.rows * (problem.head_dim + problem.value_dim)
 
 
-def _piece_size(problem: Problem, variant: Variant, adapter: Adapter, wanted: int, most: int) -> list[int]:
+def _piece_size(
+    problem: Problem, variant: Variant, adapter: Adapter, table: Table | None, wanted: int, most: int
+) -> list[int]:
     """Batch entries, heads, rows and keys. Splitting the first two is free, and the others repeat work."""
     most_keys = max(int(adapter.submit_flops * WORKGROUP_SHARE / _flops_per_key(problem, variant)), 64)
     size = [problem.batch, problem.heads, problem.queries, min(problem.keys, most_keys)]
 
     def above(limit: int) -> bool:
-        last = _regions(problem, *size).stats
+        last = _regions(problem, table, *size).stats
         return last.offset + last.size > limit
 
     while above(wanted) and size[0] > 1:
@@ -103,12 +80,14 @@ def _piece_size(problem: Problem, variant: Variant, adapter: Adapter, wanted: in
     return size
 
 
-def _submits(problem: Problem, variant: Variant, adapter: Adapter, regions: Regions, shift: int) -> tuple[Submit, ...]:
-    (entries, heads, rows, _), (_, kv_heads, keys, _) = regions.query.shape, regions.key.shape
+def _submits(
+    problem: Problem, variant: Variant, adapter: Adapter, regions: Regions, keys: int, shift: int, unmasked: int
+) -> tuple[Submit, ...]:
+    (entries, heads, rows, _), kv_heads = regions.query.shape, regions.key.shape[1]
     mask = regions.mask.shape
     mask_strides = [math.prod(mask[i + 1 :]) if len(mask) > 1 and mask[i] > 1 else 0 for i in range(3)]
     row_blocks = -(-rows // variant.rows)
-    call = (row_blocks, heads, heads // kv_heads, rows, keys, shift, problem.scale, *mask_strides)
+    call = (row_blocks, heads, heads // kv_heads, rows, keys, shift, problem.scale, *mask_strides, unmasked)
     affordable = int(adapter.submit_flops / (_flops_per_key(problem, variant) * keys))
     spans = blocks(
         range(entries * heads * row_blocks * variant.slices), max(min(affordable, adapter.max_workgroups), 1)
@@ -117,10 +96,15 @@ def _submits(problem: Problem, variant: Variant, adapter: Adapter, regions: Regi
 
 
 def plan_pieces(
-    problem: Problem, variant: Variant, adapter: Adapter, wanted_bytes: int, most_bytes: int
+    problem: Problem,
+    variant: Variant,
+    adapter: Adapter,
+    table: Table | None = None,
+    wanted_bytes: int = MAX_PIECE_BYTES,
 ) -> list[Piece]:
-    most_bytes = min(most_bytes, adapter.buffer_bytes)
-    entries, heads, rows, keys = _piece_size(problem, variant, adapter, min(wanted_bytes, most_bytes), most_bytes)
+    most_bytes = min(MAX_PIECE_BYTES, adapter.buffer_bytes)
+    wanted_bytes = min(wanted_bytes + (table.size(problem) if table else 0), most_bytes)  # every piece needs the table
+    entries, heads, rows, keys = _piece_size(problem, variant, adapter, table, wanted_bytes, most_bytes)
     pieces = []
     for own_entries, own_heads, own_rows, own_keys in itertools.product(
         blocks(range(problem.batch), entries),
@@ -128,9 +112,11 @@ def plan_pieces(
         blocks(range(problem.queries), rows),
         blocks(range(problem.keys), keys),
     ):
-        regions = _regions(problem, *map(len, (own_entries, own_heads, own_rows, own_keys)))
+        regions = _regions(problem, table, *map(len, (own_entries, own_heads, own_rows, own_keys)))
         kv_heads = slice(own_heads.start // problem.group, own_heads[-1] // problem.group + 1)
-        submits = _submits(problem, variant, adapter, regions, problem.shift + own_rows.start - own_keys.start)
+        shift = problem.shift + own_rows.start - own_keys.start
+        unmasked = max(table.unmasked - own_keys.start, 0) if table else 0
+        submits = _submits(problem, variant, adapter, regions, len(own_keys), shift, unmasked)
         batch = cut(own_entries)
         pieces.append(Piece((batch, cut(own_heads), cut(own_rows)), (batch, kv_heads, cut(own_keys)), regions, submits))
     return pieces

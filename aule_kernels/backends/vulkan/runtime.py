@@ -3,27 +3,27 @@
 import atexit
 import contextlib
 import logging
-import math
 from collections import deque
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from aule_kernels.backends.base import Forward, Result, new_output
-from aule_kernels.backends.vulkan import api, external
-from aule_kernels.backends.vulkan.adapter import Adapter
-from aule_kernels.backends.vulkan.device import Device
-from aule_kernels.backends.vulkan.pieces import Piece, plan_pieces
-from aule_kernels.backends.vulkan.slot import Slot
-from aule_kernels.backends.vulkan.variants import Variant
+from aule_kernels.backends.base import Result, new_output
+from aule_kernels.backends.vulkan import external
+from aule_kernels.backends.vulkan.driver import api
+from aule_kernels.backends.vulkan.driver.adapter import Adapter
+from aule_kernels.backends.vulkan.driver.device import Device
+from aule_kernels.backends.vulkan.driver.slot import Slot
+from aule_kernels.backends.vulkan.driver.work import Piece, Variant
+from aule_kernels.backends.vulkan.pieces import MAX_PIECE_BYTES, Table, plan_pieces
+from aule_kernels.backends.vulkan.tensor_memory import TensorMemory
 from aule_kernels.core.errors import say_once, summarise
 from aule_kernels.core.problem import Problem, Tensors
 from aule_kernels.core.scope import check_cancel
 from aule_kernels.platform import forks
 
-SLOTS = 2
-# The pool never holds more than SLOTS buffers of this size.
-MAX_PIECE_BYTES = 256 * 2**20
+SLOTS = 2  # each holds one buffer, of MAX_PIECE_BYTES at most
 # Through system memory, smaller pieces let the copies overlap the shader.
 STAGED_PIECE_BYTES = 24 * 2**20
 
@@ -31,7 +31,7 @@ STAGED_PIECE_BYTES = 24 * 2**20
 class Runtime:
     def __init__(self, adapter: Adapter) -> None:
         self.device = Device(adapter)
-        self.slots = [Slot(self.device) for _ in range(SLOTS)]
+        self.slots = [Slot(self.device, TensorMemory) for _ in range(SLOTS)]
         self.lost = False
         self._was_cut_short = False
         self._sharing: dict[torch.device, torch.device | None] = {}
@@ -49,13 +49,15 @@ class Runtime:
                     say_once(logging.WARNING, f"Vulkan cannot share memory with {where} ({summarise(error)}).")
         return self._sharing[where]
 
-    def run(self, variant: Variant, pieces: list[Piece], problem: Problem, tensors: Tensors) -> Result:
+    def run(
+        self, variant: Variant, pieces: list[Piece], problem: Problem, tensors: Tensors, lists: Tensor | None
+    ) -> Result:
         if self._was_cut_short:
             self._recover()
         self._was_cut_short = True
         pipeline, shared_with = self.device.pipeline(variant), self.shared_with(problem.device)
-        results = _Results(problem, split_keys=pieces[0].regions.key.shape[2] < problem.keys)
-        in_flight: deque[tuple[Slot, Piece]] = deque()
+        results = _Results(problem, split_keys=pieces[0].of_keys[2].stop < problem.keys)
+        in_flight: deque[tuple[Slot[TensorMemory], Piece]] = deque()
         if self._last_read is not None:  # perhaps on another stream
             self._last_read.synchronize()
         for index, piece in enumerate(pieces):
@@ -63,7 +65,7 @@ class Runtime:
             if len(in_flight) == SLOTS:
                 results.collect(*in_flight.popleft())
             slot.reserve(piece.total_bytes, shared_with)
-            write_inputs(slot, piece, problem, tensors)
+            slot.memory.write_inputs(piece, problem, tensors, lists)
             if shared_with is not None:  # HIP has no external semaphores, so the CPU does the waiting
                 torch.cuda.current_stream(shared_with).synchronize()
             slot.bind(piece)
@@ -96,24 +98,6 @@ class Runtime:
             self.device.close()
 
 
-def write_inputs(slot: Slot, piece: Piece, problem: Problem, tensors: Tensors) -> None:
-    indices = (piece.of_queries, piece.of_keys, piece.of_keys)
-    for region, tensor, index in zip(piece.regions, tensors, indices, strict=False):
-        assert tensor is not None
-        target, columns = slot.view(region, problem.dtype), tensor.shape[3]
-        if columns < region.shape[3]:
-            target[..., columns:] = 0
-        target[..., :columns] = tensor[index].detach().to(target.device)
-    if tensors.mask is not None:
-        target = slot.view(piece.regions.mask, torch.float32)
-        mask = tensors.mask.detach().expand(*problem.out_shape[:3], problem.keys)[(*piece.of_queries, piece.of_keys[2])]
-        mask = mask[tuple(map(slice, target.shape))].to(target.device)
-        if mask.dtype == torch.bool:
-            target.fill_(-math.inf).masked_fill_(mask, 0)
-        else:
-            target.copy_(mask)
-
-
 class _Results:
     """Gathers the pieces. Where the keys were split, it merges the softmaxes of their parts."""
 
@@ -124,12 +108,12 @@ class _Results:
         needed = split_keys or problem.needs_lse
         self.stats = self.out.new_empty((*problem.out_shape[:3], 2), dtype=torch.float32) if needed else None
 
-    def collect(self, slot: Slot, piece: Piece) -> None:
+    def collect(self, slot: Slot[TensorMemory], piece: Piece) -> None:
         slot.wait()
         here, device = piece.of_queries, self.problem.device
-        out = slot.view(piece.regions.out, torch.float32)[..., : self.problem.value_dim].to(device)
+        out = slot.memory.view(piece.regions.out, torch.float32)[..., : self.problem.value_dim].to(device)
         if self.stats is not None:
-            stats = slot.view(piece.regions.stats, torch.float32).to(device)
+            stats = slot.memory.view(piece.regions.stats, torch.float32).to(device)
             if piece.of_keys[2].start > 0:
                 out, stats = _merged(self.sums[here], self.stats[here], out, stats)
             self.stats[here] = stats
@@ -176,18 +160,18 @@ def close_all() -> None:
             _runtimes.popitem()[1].close()
 
 
-def prepare(problem: Problem, adapter: Adapter, variant: Variant) -> Forward:
+def prepare(problem: Problem, variant: Variant, adapter: Adapter, table: Table | None) -> Callable[..., Result]:
     runtime = runtime_of(adapter)
     with runtime.device.lock:
         wanted_bytes = STAGED_PIECE_BYTES if runtime.shared_with(problem.device) is None else MAX_PIECE_BYTES
-    pieces = plan_pieces(problem, variant, adapter, wanted_bytes, MAX_PIECE_BYTES)
+    pieces = plan_pieces(problem, variant, adapter, table, wanted_bytes)
 
-    def forward(tensors: Tensors) -> Result:
+    def forward(tensors: Tensors, lists: Tensor | None = None) -> Result:
         with runtime.device.lock:
             try:
                 if runtime.lost:
                     raise api.VulkanError("the call", api.vk.VK_ERROR_DEVICE_LOST)
-                return runtime.run(variant, pieces, problem, tensors)
+                return runtime.run(variant, pieces, problem, tensors, lists)
             except api.VulkanError as error:
                 runtime.lost |= error.lost
                 raise

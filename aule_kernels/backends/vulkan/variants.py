@@ -1,14 +1,11 @@
 """The specialisation of each shader for a problem and a device. The order of the constants is the shaders'."""
 
-from typing import NamedTuple
-
 import torch
 
-from aule_kernels.backends.vulkan.adapter import NVIDIA, Adapter
+from aule_kernels.backends.vulkan.driver.adapter import NVIDIA, Adapter
+from aule_kernels.backends.vulkan.driver.work import Variant
 from aule_kernels.core.problem import Problem, dtype_name
 
-BINDINGS = 6
-CALL_FORMAT = "<6Iif3I"  # the push constants in common.glsl
 FEW_KEYS = 128
 
 _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -16,25 +13,18 @@ _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WIDE_ON_NVIDIA = (128, 8, 512, False)
 
 
-class Variant(NamedTuple):
-    module: str
-    constants: tuple[int, ...]
-    rows: int  # of queries per workgroup
-    slices: int  # workgroups across the value columns
-    lanes: int  # the subgroup size that it needs, or 0 for any
-    shared_bytes: int
-
-
 def padded(columns: int, multiple: int = 8) -> int:
     return -(-columns // multiple) * multiple
 
 
-def _common(problem: Problem, invocations: int, keys: int) -> tuple[int, ...]:
+def _common(problem: Problem, invocations: int, keys: int, listed: bool) -> tuple[int, ...]:
     depth, width = padded(problem.head_dim), padded(problem.value_dim)
-    return invocations, depth, width, keys, problem.mask is not None, problem.causal
+    return invocations, depth, width, keys, problem.mask is not None, problem.causal, listed
 
 
-def scalar_variant(problem: Problem, keys: int, max_chunk: int, value_vectors: int, prefetch: bool = True) -> Variant:
+def scalar_variant(
+    problem: Problem, listed: bool, keys: int, max_chunk: int, value_vectors: int, prefetch: bool = True
+) -> Variant:
     depth_vectors, width_vectors = padded(problem.head_dim) // 4, padded(problem.value_dim) // 4
     chunk = max(size for size in range(2, max_chunk + 1, 2) if depth_vectors % size == 0)
     slices = -(-width_vectors // 32)
@@ -42,38 +32,44 @@ def scalar_variant(problem: Problem, keys: int, max_chunk: int, value_vectors: i
     value_keys = max(size for size in (4, 8, 16, 32) if size * 8 * own_columns <= value_vectors)
     vectors = max((64 + keys) * (chunk + 1), keys * 17 + value_keys * 8 * own_columns)
     own = (_SCALAR_DTYPES.index(problem.dtype), chunk, value_keys, own_columns, vectors, prefetch)
-    return Variant("scalar", (*_common(problem, 128, keys), *own), 64, slices, 0, 16 * (vectors + 128))
+    return Variant("scalar", (*_common(problem, 128, keys, listed), *own), 64, slices, 0, 16 * (vectors + 128))
 
 
-def scalar(problem: Problem, adapter: Adapter) -> Variant:
+def scalar(problem: Problem, adapter: Adapter, listed: bool) -> Variant:
     """The first that fits. The last fits the 16 KiB of shared memory that every device has."""
     shapes = [(64, 10, 512, True), (32, 8, 256, True)]
     if adapter.vendor == NVIDIA and problem.value_dim > 64:
         shapes.insert(0, _WIDE_ON_NVIDIA)
-    variants = [scalar_variant(problem, *shape) for shape in shapes]
+    variants = [scalar_variant(problem, listed, *shape) for shape in shapes]
     return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), variants[-1])
 
 
 def matrix_variant(
-    problem: Problem, adapter: Adapter, subgroups: int, row_tiles: int, keys: int, may_reuse_registers: bool = True
+    problem: Problem,
+    adapter: Adapter,
+    listed: bool,
+    subgroups: int,
+    row_tiles: int,
+    keys: int,
+    may_reuse_registers: bool = True,
 ) -> Variant:
-    m, n = dict(adapter.matrix_shapes)[problem.dtype]
+    m, n = dict(adapter.matrix_shapes)[dtype_name(problem.dtype)]
     columns = padded(problem.head_dim, n) + padded(problem.value_dim, n)
     shared_bytes = keys * (2 * columns + 32) + m * n * (4 + 6 * subgroups) + 4 * m * subgroups
     own = (m, n, subgroups, adapter.lanes, row_tiles, may_reuse_registers, adapter.kind == "software")
-    constants = (*_common(problem, subgroups * adapter.lanes, keys), *own)
+    constants = (*_common(problem, subgroups * adapter.lanes, keys, listed), *own)
     module = f"matrix_{dtype_name(problem.dtype)}"
     return Variant(module, constants, subgroups * row_tiles * m, 1, adapter.lanes, shared_bytes)
 
 
-def matrix(problem: Problem, adapter: Adapter) -> Variant | None:
+def matrix(problem: Problem, adapter: Adapter, listed: bool) -> Variant | None:
     """None if even the smallest tile does not fit the device's shared memory."""
     widest = max(problem.head_dim, problem.value_dim)
     # As (subgroups, tiles of rows for each, keys). The last two suit few keys and small GPUs.
     shapes = [(4, 1, 32), (4, 1, 16)]
     if adapter.kind == "software":  # whose time to compile grows with the unrolling
         del shapes[0]
-    elif adapter.vendor == NVIDIA and problem.keys > FEW_KEYS and widest <= 128:  # timed on an H200
+    elif adapter.vendor == NVIDIA and (listed or problem.keys > FEW_KEYS) and widest <= 128:  # timed on an H200
         shapes.insert(0, (4, 2, 64) if widest <= 64 else (8, 1, 64))
-    variants = (matrix_variant(problem, adapter, *shape) for shape in shapes)
+    variants = (matrix_variant(problem, adapter, listed, *shape) for shape in shapes)
     return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), None)

@@ -1,6 +1,5 @@
 """The first-use check: before a GPU kernel's variant serves a call, it is compared with the reference."""
 
-import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,16 +10,13 @@ from aule_kernels.backends.base import Kernel, Upstream
 from aule_kernels.core.errors import DeviceError, FailedCheck
 from aule_kernels.core.problem import Problem, Tensors, describe
 from aule_kernels.core.reference import plain_attention
-from aule_kernels.core.scope import check_cancel
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.trials.probe import Probe
 from aule_kernels.platform import child, system
 
 PASSED, FAILED = "passed", "failed"
-# Enough to import torch from a slow disk, and for a slow driver to compile.
-CHILD_SECONDS = 120
-CHILD_CODE = f"from {__name__} import serve; answer = serve(**request)"
+_LOST = "lost the device"  # remembered, or every start would reset the user's GPU
 CPU = torch.device("cpu")
 
 # As shares of the largest true value. They are several times a right kernel's error: the check is for a kernel
@@ -74,33 +70,23 @@ def _fault(kernel: Kernel, probe: Probe, device: torch.device, settings: Setting
     return None
 
 
-def serve(backend: str, kernel: str, probe: list[Any], settings: dict[str, Any]) -> str | None:
-    """The child's side."""
-    call, in_force = Probe(*probe), Settings(**settings)
-    problem = describe(call.tensors(CPU), call.options, call.gradients)
-    (chosen,) = (each for each in routing.BACKENDS[backend].kernels(problem, in_force) if each.name == kernel)
+def _try(kernel: Kernel, probe: Probe, device: torch.device, settings: Settings) -> str | None:
     try:
-        return _fault(chosen, call, CPU, in_force)
-    except DeviceError as error:
-        if error.lost:  # remembered, or every start would reset the user's GPU
-            return "lost the device"
+        if kernel.may_crash and child.can_start():
+            problem = describe(probe.tensors(CPU), probe.options, probe.gradients)
+            if not kernel.rehearse(problem, settings):
+                return _LOST
+        # A new thread has none of the caller's autocast, grad mode, torch modes or checkpointing hooks.
+        with ThreadPoolExecutor(1, "aule-check") as thread:
+            return thread.submit(_fault, kernel, probe, device, settings).result()
+    except child.ChildHung:
         raise
-
-
-def _try(backend: str, kernel: Kernel, probe: Probe, device: torch.device, settings: Settings) -> str | None:
-    if kernel.may_crash and child.can_start():
-        request = {"backend": backend, "kernel": kernel.name, "probe": probe, "settings": dataclasses.asdict(settings)}
-        try:
-            fault: str | None = child.run(CHILD_CODE, request, CHILD_SECONDS, while_waiting=check_cancel)
-        except child.ChildHung:
-            raise
-        except child.ChildDied as death:
-            return str(death)
-        if fault or device == CPU:  # other devices have a data path of their own, which is checked next
-            return fault
-    # A new thread has none of the caller's autocast, grad mode, torch modes or checkpointing hooks.
-    with ThreadPoolExecutor(1, "aule-check") as thread:
-        return thread.submit(_fault, kernel, probe, device, settings).result()
+    except child.ChildDied as death:
+        return str(death)
+    except DeviceError as error:
+        if error.lost:
+            return _LOST
+        raise
 
 
 def _subject(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> tuple[Probe, cache.Key] | None:
@@ -138,7 +124,7 @@ def require(backend: str, kernel: Kernel, problem: Problem, settings: Settings) 
     probe, key = subject
     if (entry := cache.find(key)) is None:
         try:
-            fault = _try(backend, kernel, probe, problem.device, settings)
+            fault = _try(kernel, probe, problem.device, settings)
         except child.ChildHung as hang:
             fault, warning = str(hang), key._replace(kind="time-out")
             if cache.find(warning) is None:

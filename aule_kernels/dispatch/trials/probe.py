@@ -32,7 +32,7 @@ def _laid_out(values: Tensor, spacing: str, aligned: bool, device: torch.device)
 
 
 class Probe(NamedTuple):
-    """Everything that a kernel is compiled for. Each field is plain, so that it can cross to another process."""
+    """Everything that a kernel is compiled for."""
 
     dtype: str
     head_dim: int
@@ -170,7 +170,7 @@ class Probe(NamedTuple):
 
     def _mask(self, generator: torch.Generator) -> Tensor:
         """Mixed tiles, hidden ones, clear ones, and rows that see no key."""
-        shape = (1 if self.packed else BATCH, 1, self.queries if self.mask_rows else 1, self.keys)
+        shape = (1 if self.packed or self.sparse else BATCH, 1, self.queries if self.mask_rows else 1, self.keys)
         bias = torch.randn(shape, generator=generator, dtype=torch.float32)
         bias[bias < -0.5] = -math.inf
         bias[..., 128:256], bias[..., 256:384], bias[:, :, 3::50] = -math.inf, 0, -math.inf

@@ -10,6 +10,7 @@ layout(constant_id = 2) const uint WIDTH = 64;  // columns of value
 layout(constant_id = 3) const uint KEYS = 64;   // per tile
 layout(constant_id = 4) const bool MASKED = false;
 layout(constant_id = 5) const bool CAUSAL = false;
+layout(constant_id = 6) const bool LISTED = false;  // all heads share one table of keys and values, and list their rows
 
 layout(push_constant) uniform Call {
     uint first_block;  // a long call is split between submits
@@ -23,6 +24,7 @@ layout(push_constant) uniform Call {
     uint mask_batch_stride;
     uint mask_head_stride;
     uint mask_row_stride;
+    uint unmasked;  // the mask is 0 for this many keys
 } call;
 
 // In 16-byte words.
@@ -30,8 +32,9 @@ layout(binding = 0) readonly buffer Queries { uvec4 query_words[]; };
 layout(binding = 1) readonly buffer Keys { uvec4 key_words[]; };
 layout(binding = 2) readonly buffer Values { uvec4 value_words[]; };
 layout(binding = 3) readonly buffer Mask { float bias[]; };
-layout(binding = 4) writeonly buffer Out { vec4 outputs[]; };
-layout(binding = 5) writeonly buffer Stats { vec2 stats[]; };  // each row's maximum and sum
+layout(binding = 4) readonly buffer Lists { uint listed_rows[]; };
+layout(binding = 5) writeonly buffer Out { vec4 outputs[]; };
+layout(binding = 6) writeonly buffer Stats { vec2 stats[]; };  // each row's maximum and sum
 
 const float LOG2_E = 1.4426950408889634;
 // A row's maximum starts here and not at -inf, so that a row with no keys gives 0 and never NaN.
@@ -41,7 +44,7 @@ const float NEG_INF = uintBitsToFloat(0xff800000u);
 struct Place {
     uint row;        // the workgroup's first query in its head
     uint head_row;   // the head's first row in the query and output buffers
-    uint head_key;   // and in the key and value buffers
+    uint head_key;   // and in the key and value buffers, or in the lists
     uint head_bias;  // and in the mask
     uint keys;       // how many keys the workgroup's last query sees
 };
@@ -57,9 +60,15 @@ Place find_place(uint block, uint rows) {
     return place;
 }
 
+// Keys past the end repeat the last one, and their scores are masked.
+uint key_row(Place place, uint key) {
+    uint at = place.head_key + min(key, call.keys - 1);
+    return LISTED ? listed_rows[at] : at;
+}
+
 bool needs_masking(Place place, uint first_key) {
     uint stop = first_key + KEYS;
-    return MASKED || stop > call.keys || (CAUSAL && int(stop) > int(place.row) + call.shift + 1);
+    return (MASKED && stop > call.unmasked) || stop > call.keys || (CAUSAL && int(stop) > int(place.row) + call.shift + 1);
 }
 
 float masked(float score, Place place, uint row, uint key) {

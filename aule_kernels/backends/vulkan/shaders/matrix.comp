@@ -24,14 +24,14 @@ const float HEADROOM = 11.0;  // exp(11) is just below fp16's largest value
 #endif
 #include "common.glsl"
 
-layout(constant_id = 6) const uint M = 16;  // the device multiplies M x N by N x N
-layout(constant_id = 7) const uint N = 16;
-layout(constant_id = 8) const uint SUBGROUPS = 4;
-layout(constant_id = 9) const uint LANES = 32;
-layout(constant_id = 10) const uint ROW_TILES = 1;  // per subgroup
-layout(constant_id = 11) const bool MAY_REUSE_REGISTERS = true;
+layout(constant_id = 7) const uint M = 16;  // the device multiplies M x N by N x N
+layout(constant_id = 8) const uint N = 16;
+layout(constant_id = 9) const uint SUBGROUPS = 4;
+layout(constant_id = 10) const uint LANES = 32;
+layout(constant_id = 11) const uint ROW_TILES = 1;  // per subgroup
+layout(constant_id = 12) const bool MAY_REUSE_REGISTERS = true;
 // lavapipe's subgroup is one SIMD vector, and it takes a subgroup's barrier for a workgroup's.
-layout(constant_id = 12) const bool LOCKSTEP = false;
+layout(constant_id = 13) const bool LOCKSTEP = false;
 
 #define Left coopmat<ELEMENT, gl_ScopeSubgroup, M, N, gl_MatrixUseA>
 #define Right coopmat<ELEMENT, gl_ScopeSubgroup, N, N, gl_MatrixUseB>
@@ -72,16 +72,15 @@ uint invocation() { return gl_SubgroupID * LANES + gl_SubgroupInvocationID; }
 
 uint own_scratch() { return gl_SubgroupID * M * N; }
 
-// Rows past the end repeat the last one. Their scores are masked, or their results dropped.
 void fetch_tile(Place place, uint first_key) {
     EACH(i, KEY_LOADS) {
         uint index = i * INVOCATIONS + invocation();
-        uint key = place.head_key + min(first_key + index / DEPTH_WORDS, call.keys - 1);
+        uint key = key_row(place, first_key + index / DEPTH_WORDS);
         next_keys[i] = key_words[key * DEPTH_WORDS + index % DEPTH_WORDS];
     }
     EACH(i, VALUE_LOADS) {
         uint index = i * INVOCATIONS + invocation();
-        uint key = place.head_key + min(first_key + index / WIDTH_WORDS, call.keys - 1);
+        uint key = key_row(place, first_key + index / WIDTH_WORDS);
         next_values[i] = value_words[key * WIDTH_WORDS + index % WIDTH_WORDS];
     }
 }

@@ -5,14 +5,18 @@
 // memory a chunk at a time, so its size does not depend on head_dim.
 #version 450
 #extension GL_GOOGLE_include_directive : require
+#extension GL_EXT_spirv_intrinsics : require
 #include "common.glsl"
 
-layout(constant_id = 6) const uint DTYPE = 0;        // 0 fp32, 1 fp16, 2 bf16
-layout(constant_id = 7) const uint CHUNK = 8;        // vec4s of a query or key row in shared memory at once; even
-layout(constant_id = 8) const uint VALUE_KEYS = 16;  // rows of values in shared memory at once
-layout(constant_id = 9) const uint OWN_COLUMNS = 2;  // vec4s of an output row per invocation
-layout(constant_id = 10) const uint SHARED_VECTORS = 2048;
-layout(constant_id = 11) const bool PREFETCH = true;
+// SignedZeroInfNanPreserve, for fp32. Masks are infinities, which Metal's compiler otherwise assumes away.
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, 32);
+
+layout(constant_id = 7) const uint DTYPE = 0;        // 0 fp32, 1 fp16, 2 bf16
+layout(constant_id = 8) const uint CHUNK = 8;        // vec4s of a query or key row in shared memory at once; even
+layout(constant_id = 9) const uint VALUE_KEYS = 16;  // rows of values in shared memory at once
+layout(constant_id = 10) const uint OWN_COLUMNS = 2;  // vec4s of an output row per invocation
+layout(constant_id = 11) const uint SHARED_VECTORS = 2048;
+layout(constant_id = 12) const bool PREFETCH = true;
 
 const uint INVOCATIONS = 128, DOWN = 16, ACROSS = 8, ROWS = 4 * DOWN;
 const uint OWN_KEYS = KEYS / ACROSS;
@@ -51,7 +55,7 @@ const uint VALUE_LOADS = (VALUE_KEYS * SLICE_WORDS + INVOCATIONS - 1) / INVOCATI
 // With PREFETCH, so does the next chunk of queries and keys.
 uvec4 next_queries[QUERY_LOADS], next_keys[KEY_LOADS], next_values[VALUE_LOADS];
 
-// Rows past the end repeat the last one. Their scores are masked, or their results dropped.
+// Queries past the end repeat the last one, and their results are dropped.
 void fetch_chunk(Place place, uint first_key, uint first_word) {
     [[unroll]] for (uint i = 0; i < QUERY_LOADS; i++) {
         uint index = i * INVOCATIONS + gl_LocalInvocationIndex;
@@ -60,7 +64,7 @@ void fetch_chunk(Place place, uint first_key, uint first_word) {
     }
     [[unroll]] for (uint i = 0; i < KEY_LOADS; i++) {
         uint index = i * INVOCATIONS + gl_LocalInvocationIndex;
-        uint key = place.head_key + min(first_key + index / CHUNK_WORDS, call.keys - 1);
+        uint key = key_row(place, first_key + index / CHUNK_WORDS);
         next_keys[i] = key_words[key * DEPTH_WORDS + first_word + index % CHUNK_WORDS];
     }
 }
@@ -81,7 +85,7 @@ void stage_chunk() {
 void fetch_values(Place place, uint first_key, uint slice) {
     [[unroll]] for (uint i = 0; i < VALUE_LOADS; i++) {
         uint index = i * INVOCATIONS + gl_LocalInvocationIndex;
-        uint key = place.head_key + min(first_key + index / SLICE_WORDS, call.keys - 1);
+        uint key = key_row(place, first_key + index / SLICE_WORDS);
         next_values[i] = value_words[key * WIDTH_WORDS + min(slice * SLICE_WORDS + index % SLICE_WORDS, WIDTH_WORDS - 1)];
     }
 }

@@ -14,6 +14,7 @@ from typing import Any
 
 MAGIC = 0x07230203
 _TOKEN = re.compile(r'"[^"]*"|\S+')
+_FLOAT_CONTROLS = re.compile(r"^.*(SignedZeroInfNanPreserve|SPV_KHR_float_controls).*$", re.MULTILINE)
 _SPIRV = resources.files("aule_kernels.backends.vulkan") / "spirv"
 
 
@@ -94,5 +95,9 @@ def assemble(text: str, grammar: dict[str, Any]) -> bytes:
 
 
 @functools.cache
-def module(name: str) -> bytes:
-    return assemble((_SPIRV / f"{name}.spvasm").read_text(), json.loads((_SPIRV / "grammar.json").read_text()))
+def module(name: str, float_controls: bool = True) -> bytes:
+    """A device without `float_controls` would reject their declaration."""
+    text = (_SPIRV / f"{name}.spvasm").read_text()
+    return assemble(
+        text if float_controls else _FLOAT_CONTROLS.sub("", text), json.loads((_SPIRV / "grammar.json").read_text())
+    )

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import torch
-
 KINDS = ("discrete", "integrated", "virtual", "other", "software")  # best first
 AMD, INTEL, NVIDIA = 0x1002, 0x8086, 0x10DE
 
@@ -22,14 +20,15 @@ class Adapter:
     shared_bytes: int
     buffer_bytes: int
     max_workgroups: int
+    keeps_infinities: bool  # if a shader asks it to
     lanes: int  # the subgroup size that the matrix shader asks for
     # (M, N) for each dtype with an M x N by N x N product into fp32.
-    matrix_shapes: tuple[tuple[torch.dtype, tuple[int, int]], ...]
+    matrix_shapes: tuple[tuple[str, tuple[int, int]], ...]
     # The floating-point operations in one submit. Drivers reset a GPU that is busy for about 2 s.
     submit_flops: float
 
     def __str__(self) -> str:
-        matrices = ", ".join(str(dtype).removeprefix("torch.") for dtype, _ in self.matrix_shapes) or "none"
+        matrices = ", ".join(dtype for dtype, _ in self.matrix_shapes) or "none"
         return f"{self.index}: {self.name} ({self.kind}; driver {self.driver}; matrices: {matrices})"
 
 

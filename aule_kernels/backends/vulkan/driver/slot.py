@@ -1,16 +1,13 @@
 """The memory and commands of one piece in flight."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
-import torch
-from torch import Tensor
-
-from aule_kernels.backends.vulkan import api
-from aule_kernels.backends.vulkan.api import ffi, lib, struct, vk
-from aule_kernels.backends.vulkan.device import COMPUTE, Device
-from aule_kernels.backends.vulkan.memory import Memory
-from aule_kernels.backends.vulkan.pieces import Piece, Region, Submit
-from aule_kernels.backends.vulkan.variants import BINDINGS
+from aule_kernels.backends.vulkan.driver import api
+from aule_kernels.backends.vulkan.driver.api import ffi, lib, struct, vk
+from aule_kernels.backends.vulkan.driver.device import COMPUTE, Device
+from aule_kernels.backends.vulkan.driver.memory import Memory
+from aule_kernels.backends.vulkan.driver.work import BINDINGS, Piece, Submit
 
 MIN_BYTES = 2**20
 QUEUED_SUBMITS = 2  # enough to keep the GPU busy, and few enough that Cancel is prompt
@@ -25,10 +22,13 @@ _SHADER = (vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_ACCESS_SHADER_READ_BIT
 _CPU_READ = (vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
 
 
-class Slot:
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self._memory: Memory | None = None
+AnyMemory = TypeVar("AnyMemory", bound=Memory)
+
+
+class Slot(Generic[AnyMemory]):
+    def __init__(self, device: Device, new_memory: Callable[[Device, int, Any], AnyMemory]) -> None:
+        self.device, self._new_memory = device, new_memory
+        self._memory: AnyMemory | None = None
         handle = device.handle
         resettable = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
         self._command_pool = api.create("CommandPool", handle, flags=resettable, queueFamilyIndex=device.family)
@@ -53,22 +53,17 @@ class Slot:
         api.call("vkAllocateDescriptorSets", handle, wanted, self._set)
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> AnyMemory:
         assert self._memory is not None
         return self._memory
 
-    def reserve(self, size: int, shared_with: torch.device | None) -> None:
+    def reserve(self, size: int, shared_with: Hashable) -> None:
         """Grows by doubling, and never shrinks: the size of a piece is bounded."""
         if self._memory and self._memory.size >= size and self._memory.shared_with == shared_with:
             return
         self._free()
         size = min(max(1 << (size - 1).bit_length(), MIN_BYTES), self.device.adapter.buffer_bytes)
-        # The tensor outlives this call, and one made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            self._memory = Memory(self.device, size, shared_with)
-
-    def view(self, region: Region, dtype: torch.dtype) -> Tensor:
-        return self.memory.bytes[region.offset : region.offset + region.size].view(dtype).view(region.shape)
+        self._memory = self._new_memory(self.device, size, shared_with)
 
     def bind(self, piece: Piece) -> None:
         spans = ffi.new("VkDescriptorBufferInfo[]", [(self.memory.buffer, r.offset, r.size) for r in piece.regions])

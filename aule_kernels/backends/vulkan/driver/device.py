@@ -5,13 +5,11 @@ import sys
 import threading
 from typing import Any
 
-import torch
-
-from aule_kernels.backends.vulkan import api, assembler
-from aule_kernels.backends.vulkan.adapter import Adapter
-from aule_kernels.backends.vulkan.api import ffi, lib, struct, vk
-from aule_kernels.backends.vulkan.instance import physical_devices
-from aule_kernels.backends.vulkan.variants import BINDINGS, CALL_FORMAT, Variant
+from aule_kernels.backends.vulkan.driver import api, assembler
+from aule_kernels.backends.vulkan.driver.adapter import Adapter
+from aule_kernels.backends.vulkan.driver.api import ffi, lib, struct, vk
+from aule_kernels.backends.vulkan.driver.instance import physical_devices
+from aule_kernels.backends.vulkan.driver.work import BINDINGS, CALL_FORMAT, Variant
 
 EXPORT_EXTENSION = "VK_KHR_external_memory_fd"
 COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -57,10 +55,11 @@ class Device:
     def _open(self, physical: Any) -> Any:
         extensions = [EXPORT_EXTENSION] * self.can_export
         extensions += self.adapter.extensions & {"VK_KHR_portability_subset"}
+        extensions += ["VK_KHR_shader_float_controls"] * self.adapter.keeps_infinities
         features = ffi.NULL
         if shapes := dict(self.adapter.matrix_shapes):
             extensions.append("VK_KHR_cooperative_matrix")
-            if torch.bfloat16 in shapes:
+            if "bfloat16" in shapes:
                 extensions.append("VK_KHR_shader_bfloat16")
                 _keep_alive, features = api.bfloat16_features(enabled=True)
             features = struct("VkPhysicalDeviceCooperativeMatrixFeaturesKHR", pNext=features, cooperativeMatrix=1)
@@ -90,7 +89,7 @@ class Device:
         return self.pipelines[variant]
 
     def _compile(self, variant: Variant) -> Any:
-        code, count = assembler.module(variant.module), len(variant.constants)
+        code, count = assembler.module(variant.module, self.adapter.keeps_infinities), len(variant.constants)
         module = api.create("ShaderModule", self.handle, codeSize=len(code), pCode=ffi.from_buffer("uint32_t[]", code))
         constants = struct(
             "VkSpecializationInfo",

@@ -1,15 +1,13 @@
 """Buffers, and the three ways in which a piece's bytes reach a shader."""
 
 import contextlib
+from collections.abc import Hashable
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from aule_kernels.backends.vulkan import api, external
-from aule_kernels.backends.vulkan.api import ffi, lib, struct, vk
-from aule_kernels.backends.vulkan.device import Device
-from aule_kernels.backends.vulkan.instance import instance
+from aule_kernels.backends.vulkan.driver import api
+from aule_kernels.backends.vulkan.driver.api import ffi, lib, struct, vk
+from aule_kernels.backends.vulkan.driver.device import Device
+from aule_kernels.backends.vulkan.driver.instance import instance
 
 LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 VISIBLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -25,30 +23,30 @@ def is_unified(device: Device) -> bool:
 
 
 class Memory:
-    """`buffer` is what shaders use, and `bytes` is where torch reads and writes. They are one of:
+    """`buffer` is what shaders use. Its bytes are reached in one of three ways:
 
-    - the same memory, on an integrated GPU;
-    - the same memory, imported into CUDA or ROCm, if `shared_with` names a device;
-    - device memory and a `staging` buffer in system memory, with a copy each way.
+    - it is `mapped`, on an integrated GPU;
+    - it is exported to CUDA or ROCm, if `shared_with` names a device;
+    - a `staging` buffer in system memory is `mapped`, with a copy each way.
     """
 
-    def __init__(self, device: Device, size: int, shared_with: torch.device | None) -> None:
+    def __init__(self, device: Device, size: int, shared_with: Hashable) -> None:
         self.device, self.size, self.shared_with = device, size, shared_with
         self.staging = None
         with contextlib.ExitStack() as self._resources:
             if shared_with is not None:
-                self.buffer, memory, allocated = self._allocate(LOCAL, exported=True)
-                imported = external.Import(self._export(memory), allocated, shared_with)
-                self._resources.callback(imported.close)
-                self.bytes = imported.bytes
+                self.buffer, self._exportable, self._allocated = self._allocate(LOCAL, exported=True)
             elif is_unified(device):
                 self.buffer, memory, _ = self._allocate(LOCAL | CACHED)
-                self.bytes = self._map(memory)
+                self.mapped = self._map(memory)
             else:
                 self.buffer, *_ = self._allocate(LOCAL)
                 self.staging, memory, _ = self._allocate(CACHED, VISIBLE)
-                self.bytes = self._map(memory)
-            self.close = self._resources.pop_all().close
+                self.mapped = self._map(memory)
+            self._resources = self._resources.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
 
     def _allocate(self, *choices: int, exported: bool = False) -> tuple[Any, Any, int]:
         handle = self.device.handle
@@ -73,14 +71,15 @@ class Memory:
         api.call("vkBindBufferMemory", handle, buffer, memory[0], 0)
         return buffer, memory[0], needs.size
 
-    def _map(self, memory: Any) -> Tensor:
+    def _map(self, memory: Any) -> Any:
         address = ffi.new("void **")
         api.call("vkMapMemory", self.device.handle, memory, 0, self.size, 0, address)
-        return torch.frombuffer(ffi.buffer(address[0], self.size), dtype=torch.uint8)
+        return ffi.buffer(address[0], self.size)
 
-    def _export(self, memory: Any) -> int:
+    def export(self) -> tuple[int, int]:
+        """A file descriptor, and the size of the allocation."""
         descriptor = ffi.new("int *")
-        info = struct("VkMemoryGetFdInfoKHR", memory=memory, handleType=_BY_FD)
+        info = struct("VkMemoryGetFdInfoKHR", memory=self._exportable, handleType=_BY_FD)
         if result := api.extension_function(instance(), "vkGetMemoryFdKHR")(self.device.handle, info, descriptor):
             raise api.VulkanError("vkGetMemoryFdKHR", result)
-        return int(descriptor[0])
+        return int(descriptor[0]), self._allocated

@@ -4,11 +4,9 @@ import atexit
 import functools
 from typing import Any
 
-import torch
-
-from aule_kernels.backends.vulkan import api
-from aule_kernels.backends.vulkan.adapter import AMD, INTEL, NVIDIA, Adapter
-from aule_kernels.backends.vulkan.api import ffi, lib, struct, vk
+from aule_kernels.backends.vulkan.driver import api
+from aule_kernels.backends.vulkan.driver.adapter import AMD, INTEL, NVIDIA, Adapter
+from aule_kernels.backends.vulkan.driver.api import ffi, lib, struct, vk
 from aule_kernels.platform import forks
 
 VULKAN_1_1, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 1, 0), vk.VK_MAKE_VERSION(1, 3, 0)
@@ -17,7 +15,7 @@ _KINDS = ("other", "integrated", "discrete", "virtual", "software")
 # GPU stands part idle at the end of each submit.
 _SUBMIT_FLOPS = {("discrete", True): 400e9, ("discrete", False): 100e9}
 _SMALL_GPU_SUBMIT_FLOPS = 10e9
-_COMPONENTS = {torch.float16: vk.VK_COMPONENT_TYPE_FLOAT16_KHR, torch.bfloat16: api.BFLOAT16_COMPONENT}
+_COMPONENTS = {"float16": vk.VK_COMPONENT_TYPE_FLOAT16_KHR, "bfloat16": api.BFLOAT16_COMPONENT}
 
 
 @functools.cache
@@ -70,7 +68,7 @@ def _matrices_are_trusted(physical: Any, vendor: int, extensions: frozenset[str]
     return True
 
 
-def _matrix_shapes(physical: Any, extensions: frozenset[str]) -> tuple[tuple[torch.dtype, tuple[int, int]], ...]:
+def _matrix_shapes(physical: Any, extensions: frozenset[str]) -> tuple[tuple[str, tuple[int, int]], ...]:
     if not _features(physical, struct("VkPhysicalDeviceVulkan12Features")).shaderFloat16:
         return ()
     bfloat16, address = api.bfloat16_features()
@@ -89,7 +87,7 @@ def _matrix_shapes(physical: Any, extensions: frozenset[str]) -> tuple[tuple[tor
             and {shape.MSize, shape.NSize} <= {8, 16}
         ]
         for dtype, component in _COMPONENTS.items()
-        if dtype == torch.float16 or bfloat16.cooperativeMatrix
+        if dtype == "float16" or bfloat16.cooperativeMatrix
     }
     return tuple((dtype, max(usable)) for dtype, usable in shapes.items() if usable)
 
@@ -130,6 +128,8 @@ def _describe(index: int, physical: Any) -> Adapter | None:
         shared_bytes=facts.limits.maxComputeSharedMemorySize,
         buffer_bytes=min(facts.limits.maxStorageBufferRange, allocation_bytes),
         max_workgroups=facts.limits.maxComputeWorkGroupCount[0],
+        keeps_infinities="VK_KHR_shader_float_controls" in extensions
+        and bool(_properties(physical, "FloatControlsProperties").shaderSignedZeroInfNanPreserveFloat32),
         lanes=_properties(physical, "Vulkan13Properties").minSubgroupSize if has_matrices else 0,
         matrix_shapes=_matrix_shapes(physical, extensions) if has_matrices else (),
         submit_flops=_SUBMIT_FLOPS.get((kind, has_matrices), _SMALL_GPU_SUBMIT_FLOPS),

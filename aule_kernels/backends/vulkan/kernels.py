@@ -1,0 +1,137 @@
+"""What each shader takes, and how it is planned. Vulkan itself is loaded on first use."""
+
+import functools
+import pickle
+from collections.abc import Callable
+
+from torch import Tensor
+
+from aule_kernels.backends.base import Result
+from aule_kernels.backends.sparse import AttendToPicks, SparseKernel, WithSparse
+from aule_kernels.backends.sparse.ranking import KEY_GROUP, QUERY_BLOCK, Keys, Picks
+from aule_kernels.backends.vulkan import variants
+from aule_kernels.backends.vulkan.discovery import adapter_in_use
+from aule_kernels.backends.vulkan.driver.adapter import Adapter
+from aule_kernels.backends.vulkan.driver.work import Variant
+from aule_kernels.backends.vulkan.pieces import MAX_PIECE_BYTES, Table, plan_pieces
+from aule_kernels.core.problem import HALF_DTYPES, Mask, Problem, Tensors, dtype_name
+from aule_kernels.core.scope import check_cancel
+from aule_kernels.core.settings import Settings
+from aule_kernels.platform import child
+
+# These two packages are entered without running their __init__, which would import torch: that takes seconds.
+REHEARSAL_IMPORTS = """
+import importlib.util
+for name in ("aule_kernels", "aule_kernels.backends.vulkan"):
+    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+from aule_kernels.backends.vulkan.driver import rehearsal
+"""
+REHEARSAL_CODE = "answer = rehearsal.loses_the_device(request)"
+REHEARSAL_SECONDS = 120  # enough for a slow driver to compile
+
+
+class ScalarKernel(WithSparse):
+    name = "scalar"
+    max_head_dim = 256
+    takes_extras = False
+    trains = False
+    capturable = False
+    may_crash = True
+
+    @functools.cached_property
+    def sparse(self) -> SparseKernel:
+        return ListedKernel(self)
+
+    def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
+        return 203, 77 if problem.keys <= variants.FEW_KEYS else 461
+
+    def variant(self, problem: Problem, adapter: Adapter, listed: bool = False) -> Variant | None:
+        return variants.scalar(problem, adapter, listed)
+
+    def _planned_from(
+        self, problem: Problem, settings: Settings, table: Table | None
+    ) -> tuple[Problem, Variant, Adapter, Table | None]:
+        adapter = adapter_in_use(settings)
+        variant = self.variant(problem, adapter, table is not None)
+        assert variant is not None
+        return problem, variant, adapter, table
+
+    def rehearse(self, problem: Problem, settings: Settings, table: Table | None = None) -> bool:
+        _, variant, adapter, _ = planned_from = self._planned_from(problem, settings, table)
+        request = pickle.dumps((adapter.index, variant, plan_pieces(*planned_from)[0])).hex()
+        return not child.run(REHEARSAL_IMPORTS + REHEARSAL_CODE, request, REHEARSAL_SECONDS, check_cancel)
+
+    def prepare(self, problem: Problem, settings: Settings, table: Table | None = None) -> Callable[..., Result]:
+        """With a table, the result takes the lists too."""
+        from aule_kernels.backends.vulkan import runtime
+
+        return runtime.prepare(*self._planned_from(problem, settings, table))
+
+
+class MatrixKernel(ScalarKernel):
+    name = "matrix"
+    dtypes = HALF_DTYPES
+
+    def variant(self, problem: Problem, adapter: Adapter, listed: bool = False) -> Variant | None:
+        return variants.matrix(problem, adapter, listed)
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        reasons, adapter = super().refusals(problem, settings), adapter_in_use(settings)
+        if problem.needs_lse:
+            reasons.append("it sums rounded weights, which is right for the output and coarse for the log-sum-exp")
+        if dtype_name(problem.dtype) not in dict(adapter.matrix_shapes):
+            reasons.append(f"the device has no {dtype_name(problem.dtype)} matrices that we trust")
+        elif self.variant(problem, adapter) is None:
+            reasons.append("the device has too little shared memory for this head_dim")
+        return reasons
+
+
+def _listed_call(problem: Problem, exact: int, length: int) -> tuple[Problem, Table]:
+    """One head as the shader sees it: a batch entry for each block of queries, with `length` keys of its own."""
+    blocks = -(-problem.queries // QUERY_BLOCK)
+    call = problem._replace(
+        batch=blocks,
+        heads=1,
+        kv_heads=1,
+        queries=QUERY_BLOCK,
+        keys=length,
+        mask=Mask(problem.dtype, (length, 0, 0, 1), aligned=True, needs_grad=False),
+    )
+    return call, Table(problem.keys + problem.keys // KEY_GROUP, unmasked=0 if problem.mask else exact)
+
+
+class ListedKernel(SparseKernel):
+    """Sparse attention in which the shader follows each block's list, so that a head's keys are copied only once."""
+
+    dense: ScalarKernel
+    capturable = False
+    may_crash = True
+
+    def objection(self, problem: Problem, settings: Settings) -> str | None:
+        table_bytes = _listed_call(problem, 0, 0)[1].size(problem)
+        is_too_long = 2 * table_bytes > min(adapter_in_use(settings).buffer_bytes, MAX_PIECE_BYTES)
+        return super().objection(problem, settings) or ("one head's keys do not fit a buffer" if is_too_long else None)
+
+    def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
+        return 2085, 2085
+
+    def rehearse(self, problem: Problem, settings: Settings) -> bool:
+        call, table = _listed_call(problem, 200, 300)
+        return self.dense.rehearse(call, settings, table)
+
+    def prepare_blocks(self, problem: Problem, settings: Settings) -> AttendToPicks:
+        @functools.cache
+        def planned(exact: int, length: int) -> Callable[..., Result]:
+            call, table = _listed_call(problem, exact, length)
+            return self.dense.prepare(call, settings, table)
+
+        def attend(query: Tensor, keys: Keys, picks: Picks) -> Tensor:
+            lists = picks.rows(slice(None))
+            tensors = Tensors(query, keys.key[None, None], keys.value[None, None], keys.bias[lists][:, None, None])
+            return planned(picks.exact, picks.length)(tensors, lists.int())[0]
+
+        return attend
+
+
+MATRIX = MatrixKernel()
+SCALAR = ScalarKernel()
