@@ -10,7 +10,7 @@ from comfyui_aule import chart, runs
 from comfyui_aule import model as model_patch
 from comfyui_aule.measure import TIMED_RUNS, Step, measure_step
 from comfyui_aule.patch import patched
-from comfyui_aule.widgets import CATEGORY, TOGGLES, VULKAN_WIDEST, VulkanLimit, settings_widgets
+from comfyui_aule.widgets import CATEGORY, TOGGLES, VULKAN_WIDEST, settings_widgets
 
 MIB = 2**20
 MARGIN = 1.03  # a smaller gain is noise
@@ -89,7 +89,7 @@ def _present(steps: dict[str, Step], notes: dict[str, str]) -> tuple[str, Any]:
     return "\n".join([*lines, "", verdict(steps)]), chart.draw(list(steps), panels)
 
 
-class AuleAttentionCompare(VulkanLimit):
+class AuleAttentionCompare:
     TITLE = "Aule Attention Compare"
     DESCRIPTION = "Runs a step of your model with stock attention and with each of Aule's, and says which to choose."
     CATEGORY = CATEGORY

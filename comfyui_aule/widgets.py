@@ -10,7 +10,7 @@ from comfyui_aule.coverage import Coverage
 
 CATEGORY = "Aule"
 TOGGLES = ("triton", "vulkan", "cpu", "triton_hopper", "vulkan_matrix", "fp16_sums")
-VULKAN_WIDEST = 256  # of the heads that a shader takes
+VULKAN_WIDEST = 512  # of the heads that a shader takes
 
 _TOOLTIPS = {
     "backend": "Which back end to try first. auto suits nearly everyone.",
@@ -53,7 +53,7 @@ def approximation_widgets() -> dict[str, tuple[Any, dict[str, Any]]]:
             "advanced": advanced,
         }
 
-    precision = "int8 is faster on long sequences, for a very small error. It needs the Triton back end."
+    precision = "int8 is faster on long sequences, for a very small error. It needs Triton or Vulkan."
     return {
         "precision": (["exact", "int8"], {"default": "exact", "tooltip": precision}),
         "sparsity": share(
@@ -82,14 +82,7 @@ def max_error_widget() -> dict[str, tuple[Any, dict[str, Any]]]:
     return {"max_error": ("FLOAT", {"default": 0.0, "min": 0.0, "max": 1.0, "step": 0.01, "tooltip": tooltip})}
 
 
-class VulkanLimit:
-    @classmethod
-    def VALIDATE_INPUTS(cls, vulkan_max_head_dim: object = None) -> bool:
-        """Naming it turns off ComfyUI's check of its range. Saved workflows may hold up to 512, which does no harm."""
-        return True
-
-
-class PatchNode(VulkanLimit):
+class PatchNode:
     CATEGORY = CATEGORY
     FUNCTION = "patch"
 

@@ -14,6 +14,7 @@ BACKEND = ROOT / "aule_kernels/backends/vulkan"
 # Not optimised: drivers do that after specialising, and spirv-opt mishandles cooperative matrices.
 MODULES = {
     "scalar": ("scalar.comp", "--target-env", "vulkan1.1"),
+    "int8": ("int8.comp", "--target-env", "vulkan1.1"),
     "matrix_float16": ("matrix.comp", "--target-env", "vulkan1.3"),
     "matrix_bfloat16": ("matrix.comp", "--target-env", "vulkan1.3", "-DBFLOAT16"),
 }

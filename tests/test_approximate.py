@@ -110,7 +110,7 @@ def test_the_most_important_blocks_are_chosen_whatever_the_ties(target, length):
         describe(target.moved(inputs(torch.float16, length, length, 8)), Options(), False),
         sparse.Geometry.of(length, 0.7),
     )
-    (_, blocks, leftover, kept, front), card = geometry, card_of(problem.device)
+    (_, blocks, leftover, kept, front, _), card = geometry, card_of(problem.device)
     importance = torch.stack(
         [torch.rand(blocks), torch.randint(3, (blocks,)) / 2, torch.zeros(blocks), torch.rand(blocks)]
     )
@@ -171,7 +171,7 @@ def test_sparse_finds_structure_and_does_not_starve_text(target, precision):
 @pytest.mark.parametrize(
     ("backend", "queries", "training", "reasons"),
     [
-        ("vulkan", 600, False, ["only the triton back end has it", "only the triton, cpu and torch back ends have it"]),
+        ("cpu", 600, False, ["only the triton and vulkan back ends have it", "the call is short, or cross-attention"]),
         ("triton", 50, False, ["the call is short", "the call is short, or cross-attention"]),
         ("triton", 600, True, ["it is inference-only"] * 2),
     ],

@@ -346,8 +346,8 @@ def test_compare(server):
     graph.Probe(value=compare)
     table, verdict = server.run(graph)[compare[0]]["text"][0].split("\n\n")
     rows = {cells[0]: cells for line in table.splitlines()[1:] if len(cells := re.split("  +", line)) > 1}
-    assert list(rows) == ["stock", "auto", "vulkan", "vulkan 256", "torch"]
-    assert "vulkan 6" in rows["vulkan"][3] and rows["vulkan 256"][3] == "vulkan 14"
+    assert list(rows) == ["stock", "auto", "vulkan", "vulkan 512", "torch"]
+    assert "vulkan 6" in rows["vulkan"][3] and rows["vulkan 512"][3] == "vulkan 14"
     assert all(float(cells[2]) < TOLERANCE for cells in rows.values())
     assert "No cpu row: switched off" in table and "No int8 row: the triton back end cannot" in table
     assert verdict.startswith("Verdict: ") and "MiB" not in table

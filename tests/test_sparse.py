@@ -185,7 +185,7 @@ def test_the_report_says_so_and_a_host_does_not_take_the_call(backend):
     with host.running(), aule.record() as report, torch.autocast("cpu", enabled=backend == "torch"):
         host.attention(*tensors[:3], replaced=lambda *_: pytest.fail("the host ran"))
     assert set(report.kernels) < {"cpu/numpy+sparse", "torch/sdpa+sparse"}
-    assert "int8 not used: only the triton back end has it" in report.fallbacks
+    assert "int8 not used: only the triton and vulkan back ends have it" in report.fallbacks
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ class ShaderMeasurement:
 def measure(workload: Workload, matrix: bool) -> ShaderMeasurement:
     """In fp16, which every device and ggml take."""
     tensors = dataclasses.replace(workload, dtype="float16").tensors(torch.device("cpu"))
-    pinned = aule.configure(backend="vulkan", fallback=False, vulkan_matrix=matrix, vulkan_max_head_dim=256)
+    pinned = aule.configure(backend="vulkan", fallback=False, vulkan_matrix=matrix, vulkan_max_head_dim=512)
     with pinned as settings, aule.record() as report:
         error = checked_error(
             aule.scaled_dot_product_attention(tensors.query, tensors.key, tensors.value, tensors.mask), tensors

@@ -15,6 +15,7 @@ from aule_kernels.backends import cpu, triton, vulkan
 from aule_kernels.backends import torch as torch_backend
 from aule_kernels.backends.base import Kernel
 from aule_kernels.backends.cpu import fixed_max
+from aule_kernels.backends.torch import tiles
 from aule_kernels.backends.triton import kernels, tuning
 from aule_kernels.backends.triton.card import card_of
 from aule_kernels.core import dropout, tolerance
@@ -61,7 +62,7 @@ class Target:
     @contextlib.contextmanager
     def pinned(self, **settings):
         routes.forget_routes()
-        settings = {"backend": self.backend, "fallback": False, "vulkan_max_head_dim": 256} | settings
+        settings = {"backend": self.backend, "fallback": False, "vulkan_max_head_dim": 512} | settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(routing.BACKENDS[self.backend], "kernels", lambda *_: (self.kernel,)))
             stack.enter_context(mock.patch.object(type(self.kernel), "rivals", Kernel.rivals))
@@ -106,12 +107,12 @@ def target_param(target, *values):
     return pytest.param(target, *values, id=name, marks=[pytest.mark.gpu] * needs_gpu)
 
 
-def racing(kind, tiles, place, name=""):
+def racing(kind, tiles_of, place, name=""):
     """A kernel that takes, for each call, the tile at this `place` among those that would race for it."""
 
     class Racing(kind):
         def _for(self, problem):
-            return kind((tiles(problem) or [None])[place])
+            return kind((tiles_of(problem) or [None])[place])
 
         def prepare(self, problem, settings):
             return self._for(problem).prepare(problem, settings)
@@ -138,11 +139,12 @@ PORTABLE = Target("triton", triton.PORTABLE, DEVICE)
 NUMPY = Target("cpu", cpu.NUMPY, "cpu")
 AVX512 = Target("cpu", cpu.NUMPY, "cpu", avx512=True)
 TILES = Target("torch", torch_backend.TILES, DEVICE)
+HALF_TILES = Target("torch", tiles.HALF_TILES, DEVICE)
 FUSED = Target("torch", torch_backend.FUSED, DEVICE)
 MATRIX = Target("vulkan", vulkan.MATRIX, DEVICE)
 SCALAR = Target("vulkan", vulkan.SCALAR, DEVICE)
 TURING = Target("torch", torch_backend.FUSED, "cuda", turing=True)
-TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, AVX512, TILES, FUSED, TURING]
+TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, AVX512, TILES, HALF_TILES, FUSED, TURING]
 if GPU and not CARD.is_hopper:
     TARGETS.remove(HOPPER)
 # The narrow kernels run where they would race, which includes a stand-in, and in the interpreter.

@@ -77,14 +77,14 @@ def fp16_sums(problem):
 
 
 def scalar(problem):
-    if _width(problem) > 256:  # the back end's own limit, as the tests set it
-        return {f"head_dim {_width(problem)} is above vulkan_max_head_dim (256)": True}
+    if _width(problem) > 512:  # the back end's own limit, as the tests set it
+        return {f"head_dim {_width(problem)} is above vulkan_max_head_dim (512)": True}
     return _dtype(problem, (*HALVES, torch.float32)) | _no_extras(problem) | _inference_only(problem)
 
 
 def matrix(problem):
     coarse = "it sums rounded weights, which is right for the output and coarse for the log-sum-exp"
-    return scalar(problem) | {coarse: problem.needs_lse and _width(problem) <= 256}
+    return scalar(problem) | {coarse: problem.needs_lse and _width(problem) <= 512}
 
 
 def numpy(problem):
@@ -93,6 +93,11 @@ def numpy(problem):
 
 def tiles(problem):
     return {}
+
+
+def half_tiles(problem):
+    coarse = {"its log-sum-exp would be coarse": problem.needs_lse}
+    return _dtype(problem, HALVES) | _no_extras(problem) | _inference_only(problem) | coarse
 
 
 def sdpa(problem):
@@ -115,4 +120,5 @@ RULES = {rule.__name__: rule for rule in (portable, hopper, fp16_sums, scalar, m
 
 
 def expected_refusals(kernel, problem):
-    return {reason for reason, holds in RULES[kernel.name](problem).items() if holds}
+    rule = half_tiles if kernel.detail == "16-bit" else RULES[kernel.name]
+    return {reason for reason, holds in rule(problem).items() if holds}

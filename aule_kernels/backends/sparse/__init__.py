@@ -113,14 +113,9 @@ def _forward(attend: AttendToPicks, problem: Problem, settings: Settings, tensor
     return out, None
 
 
-def _approximation(settings: Settings, objection_to_sparse: str | None) -> Approximation:
-    objections = LACKING | {"sparse": objection_to_sparse}
-    return Approximation.of({name: objections[name] for name in settings.approximations})
-
-
 class SparseKernel(Kernel):
-    def __init__(self, dense: Kernel) -> None:
-        self.dense, self.name = dense, dense.name
+    def __init__(self, dense: "WithSparse") -> None:
+        self.dense, self.name, self.detail = dense, dense.name, dense.detail
 
     def objection(self, problem: Problem, settings: Settings) -> str | None:
         return objection(problem, settings)
@@ -129,7 +124,7 @@ class SparseKernel(Kernel):
         return [reason] if (reason := self.objection(problem, settings)) else self.dense.refusals(problem, settings)
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
-        return _approximation(settings, None)
+        return self.dense.approximation_given(None, problem, settings)
 
     def prepare_blocks(self, problem: Problem, settings: Settings) -> AttendToPicks:
         return Gathering(self.dense, problem, settings, _tokens_at_once(problem))
@@ -146,8 +141,19 @@ class WithSparse(Kernel):
         return SparseKernel(self)
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
+        if not settings.approximations:
+            return Approximation((), ())
         reason = self.sparse.objection(problem, settings) or "the first choice for this call cannot do it"
-        return _approximation(settings, reason)
+        return self.approximation_given(reason, problem, settings)
+
+    def approximation_given(
+        self, objection_to_sparse: str | None, problem: Problem, settings: Settings
+    ) -> Approximation:
+        objections = {"int8": self.objection_to_int8(problem, settings), "sparse": objection_to_sparse}
+        return Approximation.of({name: objections[name] for name in settings.approximations})
+
+    def objection_to_int8(self, problem: Problem, settings: Settings) -> str | None:
+        return LACKING["int8"]
 
     def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence[Kernel]:
         return (self,) if self.sparse.objection(problem, settings) else (self.sparse, self)

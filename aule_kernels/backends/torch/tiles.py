@@ -18,6 +18,7 @@ from aule_kernels.backends.base import (
     Kernel,
     Result,
     Upstream,
+    compact,
     full_precision,
     new_lse,
     new_output,
@@ -26,7 +27,7 @@ from aule_kernels.backends.sparse import WithSparse
 from aule_kernels.backends.tiling import Segment, blocks, cut, segments
 from aule_kernels.backends.torch.slices import SLICED
 from aule_kernels.core import dropout
-from aule_kernels.core.problem import DTYPES, UNBOUNDED, Problem, Tensors
+from aule_kernels.core.problem import DTYPES, HALF_DTYPES, UNBOUNDED, Problem, Tensors
 from aule_kernels.core.scope import check_cancel
 from aule_kernels.core.settings import Settings
 
@@ -35,6 +36,8 @@ GPU_TILE_SCORES = 2**25
 MIN_ROWS = 64
 # Under a window, a taller tile spends most of its work outside the band.
 MAX_BANDED_ROWS = 512
+# Where a score may be larger than this, 16 bits would round it too coarsely, or overflow.
+MAX_16_BIT_SCORE = 256
 
 Index = tuple[slice, ...]
 
@@ -145,14 +148,14 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
-def _forward(problem: Problem, tensors: Tensors) -> Result:
-    exact = torch.promote_types(problem.dtype, torch.float32)
+def _forward(problem: Problem, tensors: Tensors, in_16_bits: bool = False) -> Result:
+    dtype = problem.dtype if in_16_bits else torch.promote_types(problem.dtype, torch.float32)
     with_lse = problem.needs_lse or problem.needs_grad
     out, lse = new_output(problem).zero_(), new_lse(problem).fill_(-math.inf) if with_lse else None
     with torch.no_grad(), full_precision(problem):
-        keys, values = _dense(tensors.key, exact), _dense(tensors.value, exact)
+        keys, values = _dense(tensors.key, dtype), _dense(tensors.value, dtype)
         for tile in _tiles(problem, tensors):
-            query = tile.stacked(tensors.query[tile.of_queries].to(exact))
+            query = tile.stacked(tensors.query[tile.of_queries].to(dtype))
             weights, tile_lse, _, keep = _softmax(problem, tensors, tile, query, keys[tile.of_keys], with_lse)
             if lse is not None and tile_lse is not None:
                 lse[tile.of_queries] = tile_lse
@@ -192,14 +195,50 @@ def _backward(problem: Problem, tensors: Tensors, upstream: Upstream) -> Gradien
     return query_grad, key_grad.to(problem.dtype), value_grad.to(problem.dtype), mask_grad
 
 
+def _fits_16_bits(problem: Problem, tensors: Tensors) -> bool:
+    """By a bound on the scores, and on the scaled queries. It waits for the device, once."""
+    query, key = (
+        torch.linalg.vector_norm(each.detach(), dim=3, dtype=torch.float32).amax()
+        for each in tensors[:2]
+        if each is not None
+    )
+    bound = query * abs(problem.scale) * key.clamp(min=1)
+    if tensors.mask is not None and tensors.mask.is_floating_point():
+        bound = bound + compact(tensors.mask.detach()).nan_to_num(neginf=0).abs_().amax()
+    return bool(bound <= MAX_16_BIT_SCORE)
+
+
+class HalfTiledKernel(WithSparse):
+    """The tiles with 16-bit products and scores, which a GPU computes several times as fast."""
+
+    name, detail = "tiles", "16-bit"
+    dtypes = HALF_DTYPES
+    takes_extras = False
+    trains = False
+    capturable = False
+
+    def refusals(self, problem: Problem, settings: Settings) -> list[str]:
+        return super().refusals(problem, settings) + ["its log-sum-exp would be coarse"] * problem.needs_lse
+
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        return lambda tensors: _forward(problem, tensors, _fits_16_bits(problem, tensors))
+
+
+HALF_TILES = HalfTiledKernel()
+
+
 class TiledKernel(WithSparse):
     name = "tiles"
     dtypes = DTYPES
     differentiates_masks = True
 
     def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence[Kernel]:
-        stock = () if SLICED.refusals(problem, settings) else SLICED.rivals(problem, settings)
-        return (*stock, *super().rivals(problem, settings))
+        on_gpu = () if problem.device.type == "cpu" else (SLICED, HALF_TILES)
+        taking = [kernel for kernel in on_gpu if not kernel.refusals(problem, settings)]
+        return (
+            *(rival for kernel in taking for rival in kernel.rivals(problem, settings)),
+            *super().rivals(problem, settings),
+        )
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
         return functools.partial(_forward, problem)

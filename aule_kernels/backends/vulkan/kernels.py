@@ -2,14 +2,14 @@
 
 import functools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from aule_kernels.backends.base import Result
+from aule_kernels.backends.base import Kernel, Result
 from aule_kernels.backends.sparse import AttendToPicks, SparseKernel, WithSparse
 from aule_kernels.backends.sparse.ranking import KEY_GROUP, QUERY_BLOCK, Keys, Picks
-from aule_kernels.backends.vulkan import variants
+from aule_kernels.backends.vulkan import int8, variants
 from aule_kernels.backends.vulkan.discovery import adapter_in_use
 from aule_kernels.backends.vulkan.driver.adapter import Adapter
 from aule_kernels.backends.vulkan.driver.work import Variant
@@ -30,9 +30,21 @@ REHEARSAL_CODE = "answer = rehearsal.loses_the_device(request)"
 REHEARSAL_SECONDS = 120  # enough for a slow driver to compile
 
 
+def _int8_refusal(problem: Problem, settings: Settings) -> str | None:
+    adapter, width = adapter_in_use(settings), max(problem.head_dim, problem.value_dim)
+    checks = {
+        "the device has no int8 dot products": not adapter.has_int8_dots,
+        f"head_dim {width} is above {int8.MAX_HEAD_DIM}": width > int8.MAX_HEAD_DIM,
+        "the call needs an exact log-sum-exp": problem.needs_lse,
+        "the call is short": min(problem.queries, problem.keys) < int8.MIN_LENGTH,
+        "the device has too little shared memory": variants.int8(problem, adapter, False) is None,
+    }
+    return next((why for why, holds in checks.items() if holds), None)
+
+
 class ScalarKernel(WithSparse):
     name = "scalar"
-    max_head_dim = 256
+    max_head_dim = 512
     takes_extras = False
     trains = False
     capturable = False
@@ -47,6 +59,16 @@ class ScalarKernel(WithSparse):
 
     def variant(self, problem: Problem, adapter: Adapter, listed: bool = False) -> Variant | None:
         return variants.scalar(problem, adapter, listed)
+
+    def objection_to_int8(self, problem: Problem, settings: Settings) -> str | None:
+        return _int8_refusal(problem, settings) or "exact attention was as fast when timed"
+
+    def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence[Kernel]:
+        own = super().rivals(problem, settings)
+        if self is not SCALAR or settings.precision != "int8" or _int8_refusal(problem, settings):
+            return own
+        with_int8 = INT8.rivals(problem, settings)
+        return [kernel for pair in zip(with_int8, own, strict=True) for kernel in pair]  # the sparse ones first
 
     def _planned_from(
         self, problem: Problem, settings: Settings, table: Table | None
@@ -68,12 +90,29 @@ class ScalarKernel(WithSparse):
         return runtime.prepare(*self._planned_from(problem, settings, table))
 
 
+class Int8Kernel(ScalarKernel):
+    """The scalar shader's rival where int8 is asked for."""
+
+    def variant(self, problem: Problem, adapter: Adapter, listed: bool = False) -> Variant | None:
+        return variants.int8(problem, adapter, listed)
+
+    def objection_to_int8(self, problem: Problem, settings: Settings) -> str | None:
+        return None
+
+    def prepare(self, problem: Problem, settings: Settings, table: Table | None = None) -> Callable[..., Result]:
+        shader = super().prepare(problem._replace(needs_lse=True), settings, table)
+        return functools.partial(int8.attend, shader, problem)
+
+
 class MatrixKernel(ScalarKernel):
     name = "matrix"
     dtypes = HALF_DTYPES
 
     def variant(self, problem: Problem, adapter: Adapter, listed: bool = False) -> Variant | None:
         return variants.matrix(problem, adapter, listed)
+
+    def objection_to_int8(self, problem: Problem, settings: Settings) -> str | None:
+        return "Vulkan has it only in place of the scalar shader, and this device has matrices"
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         reasons, adapter = super().refusals(problem, settings), adapter_in_use(settings)
@@ -108,9 +147,10 @@ class ListedKernel(SparseKernel):
     may_crash = True
 
     def objection(self, problem: Problem, settings: Settings) -> str | None:
-        table_bytes = _listed_call(problem, 0, 0)[1].size(problem)
-        is_too_long = 2 * table_bytes > min(adapter_in_use(settings).buffer_bytes, MAX_PIECE_BYTES)
-        return super().objection(problem, settings) or ("one head's keys do not fit a buffer" if is_too_long else None)
+        if reason := super().objection(problem, settings):
+            return reason
+        room = min(adapter_in_use(settings).buffer_bytes, MAX_PIECE_BYTES) // 2
+        return "one head's keys do not fit a buffer" if _listed_call(problem, 0, 0)[1].size(problem) > room else None
 
     def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
         return 2085, 2085
@@ -135,3 +175,4 @@ class ListedKernel(SparseKernel):
 
 MATRIX = MatrixKernel()
 SCALAR = ScalarKernel()
+INT8 = Int8Kernel()

@@ -27,8 +27,10 @@ class Table(NamedTuple):
         return self.rows * (padded(problem.head_dim) + padded(problem.value_dim)) * problem.dtype.itemsize
 
 
-def _regions(problem: Problem, table: Table | None, entries: int, heads: int, rows: int, keys: int) -> Regions:
-    depth, width, itemsize = padded(problem.head_dim), padded(problem.value_dim), problem.dtype.itemsize
+def _regions(
+    problem: Problem, variant: Variant, table: Table | None, entries: int, heads: int, rows: int, keys: int
+) -> Regions:
+    depth, width, itemsize = variant.columns
     per_query, per_key = (
         (entries, heads, rows),
         (1, 1, table.rows) if table else (entries, -(-heads // problem.group), keys),
@@ -65,7 +67,7 @@ def _piece_size(
     size = [problem.batch, problem.heads, problem.queries, min(problem.keys, most_keys)]
 
     def above(limit: int) -> bool:
-        last = _regions(problem, table, *size).stats
+        last = _regions(problem, variant, table, *size).stats
         return last.offset + last.size > limit
 
     while above(wanted) and size[0] > 1:
@@ -112,7 +114,7 @@ def plan_pieces(
         blocks(range(problem.queries), rows),
         blocks(range(problem.keys), keys),
     ):
-        regions = _regions(problem, table, *map(len, (own_entries, own_heads, own_rows, own_keys)))
+        regions = _regions(problem, variant, table, *map(len, (own_entries, own_heads, own_rows, own_keys)))
         kv_heads = slice(own_heads.start // problem.group, own_heads[-1] // problem.group + 1)
         shift = problem.shift + own_rows.start - own_keys.start
         unmasked = max(table.unmasked - own_keys.start, 0) if table else 0

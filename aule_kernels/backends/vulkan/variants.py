@@ -3,10 +3,12 @@
 import torch
 
 from aule_kernels.backends.vulkan.driver.adapter import NVIDIA, Adapter
-from aule_kernels.backends.vulkan.driver.work import Variant
+from aule_kernels.backends.vulkan.driver.work import Columns, Variant
 from aule_kernels.core.problem import Problem, dtype_name
 
 FEW_KEYS = 128
+WORD_BYTES = 16
+MATRIX_SLICE = 128  # of the values, where a head is over twice as wide
 
 _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Timed on an H100. Wide heads leave no registers for prefetching keys, and more keys share each chunk of queries.
@@ -17,9 +19,12 @@ def padded(columns: int, multiple: int = 8) -> int:
     return -(-columns // multiple) * multiple
 
 
-def _common(problem: Problem, invocations: int, keys: int, listed: bool) -> tuple[int, ...]:
-    depth, width = padded(problem.head_dim), padded(problem.value_dim)
-    return invocations, depth, width, keys, problem.mask is not None, problem.causal, listed
+def _columns(problem: Problem) -> Columns:
+    return Columns(padded(problem.head_dim), padded(problem.value_dim), problem.dtype.itemsize)
+
+
+def _common(problem: Problem, columns: Columns, invocations: int, keys: int, listed: bool) -> tuple[int, ...]:
+    return invocations, columns.depth, columns.width, keys, problem.mask is not None, problem.causal, listed
 
 
 def scalar_variant(
@@ -32,7 +37,8 @@ def scalar_variant(
     value_keys = max(size for size in (4, 8, 16, 32) if size * 8 * own_columns <= value_vectors)
     vectors = max((64 + keys) * (chunk + 1), keys * 17 + value_keys * 8 * own_columns)
     own = (_SCALAR_DTYPES.index(problem.dtype), chunk, value_keys, own_columns, vectors, prefetch)
-    return Variant("scalar", (*_common(problem, 128, keys, listed), *own), 64, slices, 0, 16 * (vectors + 128))
+    constants = (*_common(problem, _columns(problem), 128, keys, listed), *own)
+    return Variant("scalar", constants, _columns(problem), 64, slices, 0, 16 * (vectors + 128))
 
 
 def scalar(problem: Problem, adapter: Adapter, listed: bool) -> Variant:
@@ -42,6 +48,15 @@ def scalar(problem: Problem, adapter: Adapter, listed: bool) -> Variant:
         shapes.insert(0, _WIDE_ON_NVIDIA)
     variants = [scalar_variant(problem, listed, *shape) for shape in shapes]
     return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), variants[-1])
+
+
+def int8(problem: Problem, adapter: Adapter, listed: bool) -> Variant | None:
+    """None if it does not fit the device's shared memory."""
+    columns = Columns(padded(problem.head_dim, WORD_BYTES) + WORD_BYTES, padded(problem.value_dim, WORD_BYTES), 1)
+    row_words = 64 * (columns.depth // WORD_BYTES | 1)
+    shared_bytes = WORD_BYTES * (row_words + max(row_words, 4 * padded(columns.width, 32)) + 16 * 17 + 128)
+    variant = Variant("int8", _common(problem, columns, 128, 64, listed), columns, 64, 1, 0, shared_bytes)
+    return variant if shared_bytes <= adapter.shared_bytes else None
 
 
 def matrix_variant(
@@ -54,12 +69,18 @@ def matrix_variant(
     may_reuse_registers: bool = True,
 ) -> Variant:
     m, n = dict(adapter.matrix_shapes)[dtype_name(problem.dtype)]
-    columns = padded(problem.head_dim, n) + padded(problem.value_dim, n)
-    shared_bytes = keys * (2 * columns + 32) + m * n * (4 + 6 * subgroups) + 4 * m * subgroups
-    own = (m, n, subgroups, adapter.lanes, row_tiles, may_reuse_registers, adapter.kind == "software")
-    constants = (*_common(problem, subgroups * adapter.lanes, keys, listed), *own)
+    columns = _columns(problem)
+    own_width = min(columns.width, MATRIX_SLICE) if max(columns[:2]) > 2 * MATRIX_SLICE else columns.width
+    shared_bytes = (
+        keys * (2 * (padded(columns.depth, n) + padded(own_width, n)) + 32)
+        + m * n * (4 + 6 * subgroups)
+        + 4 * m * subgroups
+    )
+    own = (m, n, subgroups, adapter.lanes, row_tiles, may_reuse_registers, adapter.kind == "software", own_width)
+    constants = (*_common(problem, columns, subgroups * adapter.lanes, keys, listed), *own)
     module = f"matrix_{dtype_name(problem.dtype)}"
-    return Variant(module, constants, subgroups * row_tiles * m, 1, adapter.lanes, shared_bytes)
+    slices = -(-columns.width // own_width)
+    return Variant(module, constants, columns, subgroups * row_tiles * m, slices, adapter.lanes, shared_bytes)
 
 
 def matrix(problem: Problem, adapter: Adapter, listed: bool) -> Variant | None:

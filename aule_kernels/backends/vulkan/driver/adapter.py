@@ -21,6 +21,7 @@ class Adapter:
     buffer_bytes: int
     max_workgroups: int
     keeps_infinities: bool  # if a shader asks it to
+    has_int8_dots: bool  # four-way, in hardware
     lanes: int  # the subgroup size that the matrix shader asks for
     # (M, N) for each dtype with an M x N by N x N product into fp32.
     matrix_shapes: tuple[tuple[str, tuple[int, int]], ...]

@@ -64,12 +64,14 @@ class Device:
                 _keep_alive, features = api.bfloat16_features(enabled=True)
             features = struct("VkPhysicalDeviceCooperativeMatrixFeaturesKHR", pNext=features, cooperativeMatrix=1)
             features = struct("VkPhysicalDeviceVulkan12Features", pNext=features, shaderFloat16=1, vulkanMemoryModel=1)
+        if shapes or self.adapter.has_int8_dots:  # Vulkan 1.3 guarantees all of these
             features = struct(
                 "VkPhysicalDeviceVulkan13Features",
                 pNext=features,
                 subgroupSizeControl=1,
                 computeFullSubgroups=1,
                 maintenance4=1,
+                shaderIntegerDotProduct=1,
             )
         priority = ffi.new("float *", 1.0)
         queue = struct("VkDeviceQueueCreateInfo", queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=priority)

@@ -130,6 +130,11 @@ def _describe(index: int, physical: Any) -> Adapter | None:
         max_workgroups=facts.limits.maxComputeWorkGroupCount[0],
         keeps_infinities="VK_KHR_shader_float_controls" in extensions
         and bool(_properties(physical, "FloatControlsProperties").shaderSignedZeroInfNanPreserveFloat32),
+        has_int8_dots=facts.apiVersion >= VULKAN_1_3
+        and (
+            kind == "software"
+            or bool(_properties(physical, "Vulkan13Properties").integerDotProduct4x8BitPackedSignedAccelerated)
+        ),
         lanes=_properties(physical, "Vulkan13Properties").minSubgroupSize if has_matrices else 0,
         matrix_shapes=_matrix_shapes(physical, extensions) if has_matrices else (),
         submit_flops=_SUBMIT_FLOPS.get((kind, has_matrices), _SMALL_GPU_SUBMIT_FLOPS),

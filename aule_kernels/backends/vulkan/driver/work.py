@@ -6,9 +6,18 @@ from typing import NamedTuple
 CALL_FORMAT = "<6Iif4I"  # the push constants in common.glsl
 
 
+class Columns(NamedTuple):
+    """Of the rows that a shader reads, with their padding."""
+
+    depth: int
+    width: int
+    itemsize: int
+
+
 class Variant(NamedTuple):
     module: str
     constants: tuple[int, ...]
+    columns: Columns
     rows: int  # of queries per workgroup
     slices: int  # workgroups across the value columns
     lanes: int  # the subgroup size that it needs, or 0 for any

@@ -1,8 +1,9 @@
-// What both shaders share: the buffers, the place of a workgroup, masks, and the softmax's arithmetic.
+// What the shaders share: the buffers, the place of a workgroup, masks, and the softmax's arithmetic.
 //
-// Tensors are dense (heads, length, columns), with columns padded to a multiple of 8. The output is fp32.
+// Tensors are dense (heads, length, columns), with columns padded to a multiple of 8, or 16 in int8. The output is fp32.
 
 #extension GL_EXT_control_flow_attributes : require
+#define EACH(index, count) [[unroll]] for (uint index = 0; index < count; index++)
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint DEPTH = 64;  // columns of query and key

@@ -32,22 +32,23 @@ layout(constant_id = 11) const uint ROW_TILES = 1;  // per subgroup
 layout(constant_id = 12) const bool MAY_REUSE_REGISTERS = true;
 // lavapipe's subgroup is one SIMD vector, and it takes a subgroup's barrier for a workgroup's.
 layout(constant_id = 13) const bool LOCKSTEP = false;
+layout(constant_id = 14) const uint SLICE = 64;  // columns of value per workgroup: the registers hold only so many
 
 #define Left coopmat<ELEMENT, gl_ScopeSubgroup, M, N, gl_MatrixUseA>
 #define Right coopmat<ELEMENT, gl_ScopeSubgroup, N, N, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
-#define EACH(index, count) [[unroll]] for (uint index = 0; index < count; index++)
 #define EACH_ELEMENT(e, matrix) [[unroll]] for (int e = 0; e < matrix.length(); e++)
 
 const uint INVOCATIONS = SUBGROUPS * LANES, ROWS = SUBGROUPS * ROW_TILES * M;
-const uint KEY_TILES = KEYS / N, DEPTH_TILES = (DEPTH + N - 1) / N, WIDTH_TILES = (WIDTH + N - 1) / N;
+const uint KEY_TILES = KEYS / N, DEPTH_TILES = (DEPTH + N - 1) / N, WIDTH_TILES = (SLICE + N - 1) / N;
 const uint TILE_WORDS = N / 8, DEPTH_WORDS = DEPTH / 8, WIDTH_WORDS = WIDTH / 8;
+const uint SLICES = (WIDTH + SLICE - 1) / SLICE, SLICE_WORDS = SLICE / 8;
 // One spare word keeps neighbouring rows in different banks.
 const uint KEY_STRIDE = DEPTH_TILES * TILE_WORDS + 1, VALUE_STRIDE = WIDTH_TILES * TILE_WORDS + 1;
 const uint KEY_LOADS = (KEYS * DEPTH_WORDS + INVOCATIONS - 1) / INVOCATIONS;
-const uint VALUE_LOADS = (KEYS * WIDTH_WORDS + INVOCATIONS - 1) / INVOCATIONS;
+const uint VALUE_LOADS = (KEYS * SLICE_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 
 shared uvec4 key_tile[KEYS * KEY_STRIDE];
 shared uvec4 value_tile[KEYS * VALUE_STRIDE];
@@ -72,6 +73,8 @@ uint invocation() { return gl_SubgroupID * LANES + gl_SubgroupInvocationID; }
 
 uint own_scratch() { return gl_SubgroupID * M * N; }
 
+uint own_slice() { return (call.first_block + gl_WorkGroupID.x) % SLICES; }
+
 void fetch_tile(Place place, uint first_key) {
     EACH(i, KEY_LOADS) {
         uint index = i * INVOCATIONS + invocation();
@@ -80,8 +83,9 @@ void fetch_tile(Place place, uint first_key) {
     }
     EACH(i, VALUE_LOADS) {
         uint index = i * INVOCATIONS + invocation();
-        uint key = key_row(place, first_key + index / WIDTH_WORDS);
-        next_values[i] = value_words[key * WIDTH_WORDS + index % WIDTH_WORDS];
+        uint key = key_row(place, first_key + index / SLICE_WORDS);
+        uint word = own_slice() * SLICE_WORDS + index % SLICE_WORDS;
+        next_values[i] = value_words[key * WIDTH_WORDS + (WIDTH % SLICE == 0 ? word : min(word, WIDTH_WORDS - 1))];
     }
 }
 
@@ -93,8 +97,8 @@ void stage_tile() {
     }
     EACH(i, VALUE_LOADS) {
         uint index = i * INVOCATIONS + invocation();
-        bool inside = (i + 1) * INVOCATIONS <= KEYS * WIDTH_WORDS || index < KEYS * WIDTH_WORDS;
-        if (inside) value_tile[index / WIDTH_WORDS * VALUE_STRIDE + index % WIDTH_WORDS] = next_values[i];
+        bool inside = (i + 1) * INVOCATIONS <= KEYS * SLICE_WORDS || index < KEYS * SLICE_WORDS;
+        if (inside) value_tile[index / SLICE_WORDS * VALUE_STRIDE + index % SLICE_WORDS] = next_values[i];
     }
 }
 
@@ -162,14 +166,14 @@ void store_output(Sums values, Place place, uint first_row, uint first_column) {
 }
 
 void main() {
-    Place place = find_place(call.first_block + gl_WorkGroupID.x, ROWS);
+    Place place = find_place((call.first_block + gl_WorkGroupID.x) / SLICES, ROWS);
     uint own_row = gl_SubgroupID * ROW_TILES * M;
     fetch_tile(place, 0);
     for (uint i = invocation(); i < M * N; i += INVOCATIONS) indices[i] = float(i);
     // Where head_dim does not fill its last matrix, the padding is zeroed once and never written again.
     for (uint key = invocation(); key < KEYS; key += INVOCATIONS) {
         key_tile[key * KEY_STRIDE + DEPTH_WORDS] = uvec4(0);
-        value_tile[key * VALUE_STRIDE + WIDTH_WORDS] = uvec4(0);
+        value_tile[key * VALUE_STRIDE + SLICE_WORDS] = uvec4(0);
     }
 
     // Queries come in through the keys' tile.
@@ -264,10 +268,11 @@ void main() {
         uint first_row = place.row + own_row + r * M;
         EACH_ELEMENT(e, positions) {
             uint row = first_row + uint(positions[e]) / N;
-            if (uint(positions[e]) % N == 0 && row < call.queries) stats[place.head_row + row] = vec2(row_max[r][e], row_sum[r][e]);
+            bool is_first = own_slice() == 0 && uint(positions[e]) % N == 0;
+            if (is_first && row < call.queries) stats[place.head_row + row] = vec2(row_max[r][e], row_sum[r][e]);
             float inverse = reciprocal(row_sum[r][e]);
             EACH(c, WIDTH_TILES) sums[r][c][e] *= inverse;
         }
-        EACH(c, WIDTH_TILES) store_output(sums[r][c], place, first_row, c * N);
+        EACH(c, WIDTH_TILES) store_output(sums[r][c], place, first_row, own_slice() * SLICE + c * N);
     }
 }
