@@ -54,7 +54,7 @@ def test_int8_calls(mask, options, monkeypatch):
 def test_only_recorded_approximate_calls_are_checked_and_only_a_share_of_them(monkeypatch):
     checks, measure = [], sampled_error.measure
     monkeypatch.setattr(sampled_error, "measure", lambda *given: checks.append(1) or measure(*given))
-    monkeypatch.setattr(sampled_error, "TIME_SHARE", 0.25)
+    monkeypatch.setattr(sampled_error, "TIME_SHARE", 0.5)
     tensors = inputs(torch.float32, 640, 640, 8)
     with aule.configure(backend="cpu", sparsity=0.8):
         routes.dispatch(tensors, Options())

@@ -16,6 +16,7 @@ from support.contract import (
     errors_by_head,
     for_examples,
     inputs,
+    normal,
     one_of,
 )
 
@@ -144,6 +145,27 @@ def test_max_error_holds_in_each_head_and_noise_runs_dense(name, masked, monkeyp
     assert [picks.exact for picks in kept[2:]] == [316, 316]  # a sparsity is the most that a head gets
 
 
+def with_loners(tensors, count):
+    """A few unusual tokens that attend only to themselves, and to values that are far from the rest."""
+    query, key, value = (each.clone() for each in tensors[:3])
+    loners = torch.randperm(query.shape[2])[:count]
+    query[:, :, loners] = key[:, :, loners] = normal(count, 64, dtype=query.dtype) * 1.5
+    value[:, :, loners] *= 20
+    return Tensors(query, key, value), loners
+
+
+def test_a_token_that_attends_to_itself_keeps_its_own_key():
+    tensors, loners = with_loners(clustered(torch.float32, 4200), 30)
+    assert error(run("sdpa", tensors, 0.8), tensors, loners) < 0.02
+
+
+def test_max_error_finds_the_few_rows_that_hold_most_of_the_error(monkeypatch):
+    monkeypatch.setattr(ranking, "OWN_KEY_VOTE", 0)
+    tensors, _ = with_loners(clustered(torch.float32, 4200), 5)
+    assert error(run("sdpa", tensors, 0.8), tensors) > 0.2
+    assert error(run("sdpa", tensors, 0, max_error=0.1), tensors) < 0.13
+
+
 def test_max_error_keeps_hardly_more_than_it_must():
     query, key, value = (each[0, 0] for each in inputs(torch.float32, 64, 2000, 16)[:3])
     keys = ranking.summarised(key, value, torch.zeros(2000))
@@ -156,7 +178,7 @@ def test_max_error_keeps_hardly_more_than_it_must():
         return (got[:, 0, 0] - exact).norm() / exact.norm()
 
     for max_error in (0.003, 0.02, 0.05):
-        kept = int(budget.fewest_groups(query, importance, keys, 1.0, max_error))
+        kept = int(budget.fewest_groups(query[:, None], importance, keys, 1.0, max_error))
         assert error_with(kept) <= max_error < error_with(int(kept * 0.88))
 
 

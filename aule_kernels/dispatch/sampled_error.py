@@ -11,11 +11,9 @@ from aule_kernels.backends.base import Result
 from aule_kernels.core.problem import Options, Problem, Tensors
 from aule_kernels.core.report import PendingErrors
 
-ROWS = 128
+ROWS = 256  # a GPU does about this many in the time that it takes to read the keys and values
 TIME_SHARE = 0.015  # of the approximate calls' time
-# However few its rows, a check on a GPU reads every key and value, and launches several kernels.
-GPU_LEAST_ROWS = 256
-GPU_LAUNCH_FLOPS = 2e10
+GPU_LAUNCH_FLOPS = 2e10  # what a large GPU could compute while a check's small kernels are launched
 # Where only the data can tell, the share of exact attention's time that a call is taken to need.
 INT8_SHARE, ADAPTIVE_SHARE = 0.5, 0.25
 
@@ -31,7 +29,7 @@ def chance(problem: Problem, approximations: tuple[str, ...], sparsity: float) -
     if problem.device.type == "cpu":
         return TIME_SHARE * rows / ROWS
     row_flops = 2 * problem.batch * problem.heads * problem.keys * (problem.head_dim + problem.value_dim)
-    return TIME_SHARE * rows / (GPU_LEAST_ROWS + GPU_LAUNCH_FLOPS / row_flops)
+    return TIME_SHARE * rows / (ROWS + GPU_LAUNCH_FLOPS / row_flops)
 
 
 def is_drawn(chance: float) -> bool:

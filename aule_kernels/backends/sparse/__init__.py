@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import LACKING, Approximation, Forward, Kernel, Result, full_precision, new_output
-from aule_kernels.backends.sparse.budget import fewest_groups, sampled_rows
+from aule_kernels.backends.sparse.budget import fewest_groups
 from aule_kernels.backends.sparse.gathering import Gathering
 from aule_kernels.backends.sparse.grouping import order_of, second_moment
 from aule_kernels.backends.sparse.ranking import (
@@ -68,8 +68,8 @@ def _key_bias(problem: Problem, mask: Tensor | None) -> Tensor:
     return (row.float().log() if mask.dtype == torch.bool else row.float()).expand(shape)
 
 
-def _sorted_heads(problem: Problem, tensors: Tensors, at_once: int) -> Iterator[tuple[int, int, Tensor, Keys]]:
-    """Each query head's batch entry, its index, the order of its queries, and its keys."""
+def _sorted_heads(problem: Problem, tensors: Tensors, at_once: int) -> Iterator[tuple[int, int, Tensor, Tensor, Keys]]:
+    """Each query head's batch entry, its index, the orders of its queries and its keys, and those keys."""
     bias, group = _key_bias(problem, tensors.mask), problem.group
     heads_at_once = max(at_once // max(problem.queries * group, problem.keys), 1)
     for entry in range(problem.batch):
@@ -83,17 +83,15 @@ def _sorted_heads(problem: Problem, tensors: Tensors, at_once: int) -> Iterator[
                 own, order = (entry, head // group), key_orders[index // group]
                 tables = tensors.key[own], tensors.value[own], bias[entry, head]
                 key_rows, value_rows, own_bias = (table.index_select(0, order) for table in tables)
-                yield entry, head, query_orders[index], summarised(key_rows, value_rows, own_bias)
+                yield entry, head, query_orders[index], order, summarised(key_rows, value_rows, own_bias)
 
 
-def picks_of(query: Tensor, keys: Keys, scale: float, settings: Settings) -> Picks:
+def picks_of(query: Tensor, keys: Keys, scale: float, settings: Settings, own_rows: Tensor | None = None) -> Picks:
     """`query` is (blocks, QUERY_BLOCK, head_dim). Beside `max_error`, a sparsity is the most that the head gets."""
-    importance = importance_of(query, keys, scale)
+    importance = importance_of(query, keys, scale, own_rows)
     kept = groups_within(settings.sparsity, keys.tokens) if settings.sparsity else 1
     if settings.max_error:
-        rows = sampled_rows(len(query) * QUERY_BLOCK, query.device)
-        sample = query.flatten(0, 1)[rows], importance[rows // QUERY_BLOCK]
-        kept = max(kept, int(fewest_groups(*sample, keys, scale, settings.max_error)))
+        kept = max(kept, int(fewest_groups(query, importance, keys, scale, settings.max_error)))
     return Picks(importance.argsort(dim=1, descending=True), kept, keys.tokens)
 
 
@@ -104,11 +102,12 @@ def _tokens_at_once(problem: Problem) -> int:
 def _forward(attend: AttendToPicks, problem: Problem, settings: Settings, tensors: Tensors) -> Result:
     out = new_output(problem)
     with torch.no_grad(), full_precision(problem):
-        for entry, head, order, keys in _sorted_heads(problem, tensors, _tokens_at_once(problem)):
+        for entry, head, order, key_order, keys in _sorted_heads(problem, tensors, _tokens_at_once(problem)):
             # The last block is filled up with copies of the last query.
             rows = torch.cat([order, order[-1:].expand(-problem.queries % QUERY_BLOCK)])
             query = tensors.query[entry, head].index_select(0, rows).view(-1, 1, QUERY_BLOCK, problem.head_dim)
-            result = attend(query, keys, picks_of(query[:, 0], keys, problem.scale, settings))
+            own_rows = key_order.argsort()[rows].view(-1, QUERY_BLOCK) if problem.queries == problem.keys else None
+            result = attend(query, keys, picks_of(query[:, 0], keys, problem.scale, settings, own_rows))
             out[entry, head, order] = result.reshape(-1, problem.value_dim)[: problem.queries]
     return out, None
 

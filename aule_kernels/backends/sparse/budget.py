@@ -7,20 +7,34 @@ Everything stays on the device, and any leading dimensions are heads.
 import torch
 from torch import Tensor
 
+from aule_kernels.backends.sparse.grouping import second_moment
 from aule_kernels.backends.sparse.ranking import Keys
 
 SAMPLED_ROWS = 128
+EVEN_SHARE = 0.4  # of the sample is spread over all queries alike
 # Bisection picks among 32 densities, each this share of the last: from 1 down to 0.04.
 BISECTIONS, SHRINK = 5, 0.9
 
 
-def sampled_rows(queries: int, device: torch.device) -> Tensor:
-    """Places among the sorted queries, where even steps meet every kind of token."""
-    return (torch.arange(SAMPLED_ROWS, device=device) * 2 + 1) * queries // (2 * SAMPLED_ROWS)
+def _sample(query: Tensor, keys: Keys) -> tuple[Tensor, Tensor]:
+    """Some rows, and the chance that each had.
+
+    Most of a head's error can lie in a few queries that are unlike their block, so those are drawn more often.
+    """
+    deviation = (query - query.mean(-2, keepdim=True, dtype=torch.float32)).flatten(-3, -2)
+    distance = (deviation @ second_moment(keys.key[..., : keys.tokens, :], centred=True)).mul_(deviation).sum(-1)
+    oddness = (distance / distance.amax(-1, keepdim=True)).nan_to_num_(1).clamp_(min=0) ** 3
+    chances = oddness / oddness.sum(-1, keepdim=True) * (1 - EVEN_SHARE) + EVEN_SHARE / oddness.shape[-1]
+    draws = (torch.arange(SAMPLED_ROWS, dtype=torch.float32, device=query.device) + 0.5) / SAMPLED_ROWS
+    rows = torch.searchsorted(chances.cumsum(-1), draws.repeat(*chances.shape[:-1], 1)).clamp_(max=chances.shape[-1] - 1)
+    return rows[..., None], chances.gather(-1, rows)[..., None]
 
 
 def fewest_groups(query: Tensor, importance: Tensor, keys: Keys, scale: float, max_error: float) -> Tensor:
-    """`query` is the sample, and `importance` is (rows, groups): that of each row's block."""
+    """`query` is sorted, as (blocks, rows, head_dim), and `importance` is (blocks, groups)."""
+    rows, chances = _sample(query, keys)
+    importance = importance.take_along_dim(rows // query.shape[-2], -2)
+    query = query.flatten(-3, -2).take_along_dim(rows, -2)
     groups, value = importance.shape[-1], keys.value.float()
     scores = ((query.float() * scale) @ keys.key.float().mT).add_(keys.bias[..., None, :])
     # One maximum serves all densities. A row whose kept weights all underflow gives NaN, and is far off anyway.
@@ -36,7 +50,7 @@ def fewest_groups(query: Tensor, importance: Tensor, keys: Keys, scale: float, m
         in_groups, seen_in_groups = (each[..., :whole].unflatten(-1, (groups, -1)) for each in (weights, seen))
         torch.mul(in_groups, is_exact[..., None], out=seen_in_groups)
         torch.mul(weights[..., keys.tokens :], ~is_exact, out=seen[..., keys.tokens :])
-        return seen @ value / seen.sum(-1, keepdim=True)
+        return seen @ value / (seen.sum(-1, keepdim=True) * chances.sqrt())  # so that norms stand for all rows
 
     level = torch.zeros(query.shape[:-2], dtype=torch.float32, device=query.device)
     exact = attend(level)

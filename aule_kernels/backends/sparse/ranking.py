@@ -8,6 +8,7 @@ from torch import Tensor
 QUERY_BLOCK = 256  # queries that share their keys
 QUERY_POOL = 32  # queries whose mean ranks the keys: a few text tokens in a block then keep their own
 KEY_GROUP = 16  # keys that are kept or summarised together
+OWN_KEY_VOTE = 1 / 8  # a whole pool has a vote of 1
 RANKED_SCORES = 2**23  # at once
 
 
@@ -65,12 +66,31 @@ class Picks(NamedTuple):
         return torch.cat([exact.flatten(1), left_over, ranks[:, self.kept :] + self.tokens], 1)
 
 
-def importance_of(query: Tensor, keys: Keys, scale: float) -> Tensor:
-    """(blocks, groups): the attention that each group's mean gets from the means of the block's pools."""
+def importance_of(query: Tensor, keys: Keys, scale: float, own_rows: Tensor | None) -> Tensor:
+    """(blocks, groups): the attention that each group's mean gets from the means of the block's pools.
+
+    Means hide an unusual token that attends mostly to itself. So in self-attention each query also votes for the group
+    of its own key, with that key's likely share of its attention. `own_rows` says where in `keys` those are.
+    """
     means, bias = keys.key[keys.tokens :].float(), keys.bias[keys.tokens :].float()
+    centre = means.mean(0)
+    centred = (means - centre).T
     pools = query.unflatten(1, (-1, QUERY_POOL)).mean(2, dtype=torch.float32) * scale
-    at_once = max(RANKED_SCORES // (pools.shape[1] * len(means)), 1)
-    return torch.cat([(part @ means.T).add_(bias).softmax(2).sum(1) for part in pools.split(at_once)])
+    parts, lses = [], []
+    for part in pools.split(max(RANKED_SCORES // (pools.shape[1] * len(means)), 1)):
+        scores = (part @ centred).add_(bias)
+        weights = scores.softmax(2)
+        parts.append(weights.sum(1))
+        lses.append(scores.amax(2) - weights.amax(2).log())
+    importance = torch.cat(parts)
+    if own_rows is None:
+        return importance
+    own_keys = keys.key.index_select(0, own_rows.flatten()).view_as(query) - centre
+    own_scores = own_keys.mul_(query).sum(2) * scale + keys.bias[own_rows]
+    shares = (own_scores - torch.cat(lses).repeat_interleave(QUERY_POOL, 1)).sigmoid_()
+    # The last column takes the votes for keys that fill no group, and are exact anyway.
+    votes = importance.new_zeros(len(importance), len(means) + 1).scatter_add_(1, own_rows // KEY_GROUP, shares)
+    return importance.add_(votes[:, :-1], alpha=OWN_KEY_VOTE)
 
 
 def groups_within(sparsity: float, tokens: int) -> int:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import full_precision
-from aule_kernels.backends.sparse.budget import fewest_groups, sampled_rows
+from aule_kernels.backends.sparse.budget import fewest_groups
 from aule_kernels.backends.sparse.ranking import summarised
 from aule_kernels.backends.triton.mode import KEY_BLOCK, QUERY_BLOCK
 from aule_kernels.core.problem import Problem, Tensors
@@ -16,7 +16,9 @@ def kept_blocks(
     problem: Problem, tensors: Tensors, query_order: Tensor, key_order: Tensor, importance: Tensor, max_error: float
 ) -> Tensor:
     """Heads are counted over the batch, as they are in the orders."""
-    rows, kept = sampled_rows(problem.queries, problem.device), []
+    # The last block is filled up with copies of the last query.
+    rows = torch.arange(importance.shape[2] * QUERY_BLOCK, device=problem.device).clamp_(max=problem.queries - 1)
+    kept = []
     no_bias = torch.zeros((), dtype=torch.float32, device=problem.device)
     every_head = torch.arange(problem.batch * problem.heads, device=problem.device)
     with torch.no_grad(), full_precision(problem):
@@ -25,7 +27,6 @@ def kept_blocks(
             of_keys = entry, head // problem.group, key_order[heads // problem.group]
             key, value = tensors.key[of_keys], tensors.value[of_keys]
             keys = summarised(key, value, no_bias.expand(key.shape[:2]), KEY_BLOCK)
-            query = tensors.query[entry, head, query_order[heads[:, None], rows]]
-            own_importance = importance[entry, head, rows // QUERY_BLOCK]
-            kept.append(fewest_groups(query, own_importance, keys, problem.scale, max_error))
+            query = tensors.query[entry, head, query_order[heads[:, None], rows]].unflatten(1, (-1, QUERY_BLOCK))
+            kept.append(fewest_groups(query, importance.flatten(0, 1)[heads], keys, problem.scale, max_error))
     return torch.cat(kept)
