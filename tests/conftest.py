@@ -1,6 +1,7 @@
 import ctypes
 import os
 import zlib
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -54,14 +55,20 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def is_sampled(item):
-    """Triton's interpreter is slow, so it runs each case in one of the dtypes, chosen by the case's name."""
+    """Triton's interpreter and the software Vulkan driver are slow, so they run each case in one dtype, by its name."""
+    if item.get_closest_marker("full"):
+        return False
+    if (sample := item.get_closest_marker("sampled")) and not any(fnmatch(item.callspec.id, p) for p in sample.args):
+        return False
     given = getattr(getattr(item, "callspec", None), "params", {})
     target, dtype = given.get("target"), given.get("dtype")
-    if dtype and target and target.slow and target.backend == "triton":
-        dtypes = [torch.float16, torch.bfloat16] + [torch.float32] * ("approximate" not in item.path.name)
-        case = item.name.replace(str(dtype).removeprefix("torch."), "")
-        return dtype == dtypes[zlib.crc32(case.encode()) % len(dtypes)]
-    return not item.get_closest_marker("full")
+    if not (target and target.slow):
+        return True
+    if target.kernel.name == "matrix":  # in fp16 only, and a wide head takes up to minutes to compile
+        return given.get("head_dim", 0) <= 80
+    dtypes = [torch.float16, torch.bfloat16] + [torch.float32] * ("approximate" not in item.path.name)
+    case = item.name.replace(str(dtype).removeprefix("torch."), "")
+    return dtype is None or dtype == dtypes[zlib.crc32(case.encode()) % len(dtypes)]
 
 
 def pytest_collection_modifyitems(config, items):

@@ -187,6 +187,7 @@ def test_otherwise_attention_is_exact_and_says_so(backend, queries, training, re
 
 @both_kernels
 @pytest.mark.parametrize("precision", ["exact", "int8"])
+@pytest.mark.sampled("int8-*", "*-cuda")
 def test_max_error_gives_each_head_its_own_density(target, precision, monkeypatch):
     kept, kept_blocks = [], budget.kept_blocks
     monkeypatch.setattr(budget, "kept_blocks", lambda *given: kept.append(kept_blocks(*given)) or kept[-1])

@@ -153,6 +153,7 @@ def test_a_failed_download_is_tried_again_and_its_cause_is_named(tmp_path, monke
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.sampled("wheel")
 def test_the_demo_runs_outside_the_checkout(source, tmp_path):
     project = copy_project(tmp_path / "project")
     if source == "wheel":

@@ -187,6 +187,7 @@ def test_offsets_beyond_32_bits(target, dtype):
     expect(target, Tensors(query, key, spread.copy_(value)), 1)
 
 
+@pytest.mark.sampled("*-float32", "*matrix*")
 def test_more_heads_than_a_grid_axis_holds(target, dtype):
     # The interpreter takes a Python call for each thread block, and has no such limit.
     batch, heads = (3, 7) if target.slow and target.backend == "triton" else (260, 256)

@@ -233,6 +233,7 @@ def test_gradient_checkpointing(family):
 
 
 @pytest.mark.parametrize("family", ["unet", "flux", "wan", "unet_ip_adapter", "custom"])
+@pytest.mark.sampled("unet", "flux")
 def test_compiles_to_one_graph(family):
     class Custom(AttnProcessor2_0):
         def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
@@ -299,6 +300,7 @@ def test_a_whole_pipeline():
 @both_ways
 @pytest.mark.parametrize(("family", "early", "late"), [("unet", 900, 500), ("flux", 0.9, 0.5)])
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.sampled("False-*", "True-flux-*")
 def test_approximations_leave_early_steps_exact(switch, family, early, late, compiled):
     """On the CPU the calls stay exact, and the report counts those that would not have."""
     model, inputs = FAMILIES[family]()
@@ -449,7 +451,7 @@ def test_this_file_on_the_oldest_diffusers(full):
     oldest = TESTS.parent / ".cache/diffusers-oldest"
     version = next(oldest.glob("diffusers-*.dist-info")).name.split("-")[1].removesuffix(".0.dist")
     assert f'"diffusers>={version}"' in (TESTS.parent / "pyproject.toml").read_text()
-    chosen = "not oldest" if full else "every_family_matches or general_route or ip_adapter and not compiles"
+    chosen = "not oldest" if full else "every_family_matches_stock or general_route or when_fused and flux"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, TESTS / "test_fusion.py", "-k", chosen]
     done = subprocess.run(
         command,

@@ -243,6 +243,7 @@ def test_scopes_belong_to_their_thread():
 
 
 @pytest.mark.parametrize("target", [NUMPY, SCALAR, PORTABLE, TILES, *NARROW[:GPU]], ids=str)
+@pytest.mark.sampled("vulkan-*", "torch-*", "*-cuda")
 def test_a_long_life_on_several_threads(target, monkeypatch, full):
     monkeypatch.setattr(routes, "MAX_ROUTES", 64)
     blas, draw = threadpoolctl.threadpool_info(), random.Random(0)

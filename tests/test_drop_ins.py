@@ -159,6 +159,7 @@ def test_sage_refuses_by_name(wrong):
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.sampled("before")
 def test_transformers_and_diffusers_run_on_the_aliases(order):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, ROOT / "tests/support/with_aliases.py", order]

@@ -95,6 +95,7 @@ def test_the_definition():
 
 
 @pytest.mark.parametrize("family", FUSED)
+@pytest.mark.sampled("flux", "wan", "qwenimage", "sd3")
 def test_every_family_matches_when_fused(family):
     report = matching_stock(*build(family))
     assert (report.fused, report.fallbacks) == (FUSED[family], {})
@@ -156,6 +157,7 @@ def edited(owner, old, new):
         ("attn.norm_k(key)", "torch.tanh(attn.norm_k(key))", "passes queries or keys to tanh"),
     ],
 )
+@pytest.mark.sampled("x1*")
 def test_an_altered_processor_is_left_unfused(old, new, reason):
     model, given = build("wan")
     model.blocks[0].attn1.set_processor(edited(transformer_wan.WanAttnProcessor, old, new))
@@ -165,6 +167,7 @@ def test_an_altered_processor_is_left_unfused(old, new, reason):
 
 
 @pytest.mark.parametrize("change", ["hook", "forward", "subclass"])
+@pytest.mark.sampled("hook")
 def test_a_norm_that_is_changed_later_runs_again(change):
     model, given = build("flux")
     assert matching_stock(model, given).fused == {BOTH: 2}
@@ -185,6 +188,7 @@ def test_a_norm_that_is_changed_later_runs_again(change):
 
 
 @pytest.mark.parametrize(("family", "home"), [("flux", transformer_flux), ("hunyuan_video", embeddings)])
+@pytest.mark.sampled("flux-*")
 def test_a_rotation_that_is_patched_later_runs(family, home, monkeypatch):
     model, given = build(family)
     assert matching_stock(model, given).fused == {BOTH: 2}

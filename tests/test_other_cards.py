@@ -6,15 +6,16 @@ import sys
 
 import pytest
 import torch
+from support import contract
 from support.contract import assert_matches_reference, between, for_examples, inputs, one_of
 from torch.nn.attention import SDPBackend
 from torch.torch_version import TorchVersion
 
 import aule_kernels as aule
 from aule_kernels.backends import triton, vulkan
-from aule_kernels.backends.torch import FUSED, fused, slices
+from aule_kernels.backends.torch import FUSED, fused, slices, tiles
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.core.problem import Options, describe
+from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.dispatch import routes, routing
 
 
@@ -39,7 +40,7 @@ def untuned(monkeypatch):
     monkeypatch.setattr(routing.tuned, "labels", lambda *_: set())  # which would ask for the card's name
 
 
-FUSED_ALONE, UNFUSED = ["torch/sdpa"], ["torch/sdpa_slices", "torch/tiles"]
+FUSED_ALONE, UNFUSED = ["torch/sdpa"], ["torch/sdpa_slices", "torch/tiles (16-bit)", "torch/tiles"]
 
 
 @pytest.mark.parametrize(
@@ -129,3 +130,17 @@ assert report.fallbacks == {"a kernel cannot read a tensor that has no data poin
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("sharpness", "hidden", "dtype"),
+    [(1, -torch.inf, torch.float16), (100, -torch.inf, torch.float32), (1, -60000, torch.float32)],
+)
+def test_the_tiles_multiply_in_16_bits_unless_a_score_may_be_large(sharpness, hidden, dtype, monkeypatch):
+    seen, softmax = [], tiles._softmax
+    monkeypatch.setattr(tiles, "_softmax", lambda *given: seen.append(given[3].dtype) or softmax(*given))
+    query, key, value, *_ = inputs(torch.float16, 50, 70)
+    contract.check(
+        contract.HALF_TILES, Tensors(query * sharpness, key, value, torch.tensor([0, hidden]).repeat(35).half())
+    )
+    assert seen == [dtype]

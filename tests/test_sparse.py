@@ -80,6 +80,7 @@ def test_with_every_group_kept_it_is_dense(name):
     ],
     ids=str,
 )
+@pytest.mark.sampled("numpy-*", "sdpa-*", "tiles-*", "scalar-*.float16")
 def test_it_finds_structure_and_does_not_starve_text(name, dtype):
     tensors = clustered(dtype, 4200, text=77)
     got = run(name, tensors, 0.7)

@@ -37,14 +37,14 @@ def assert_compiles(arch, *flags, version=None):
     ] == []
 
 
-@pytest.mark.parametrize(
-    "arch", [pytest.param(arch, marks=[pytest.mark.full] * (arch in ("sm80", "sm89", "gfx942"))) for arch in SHARED_KIB]
-)
+@pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.sampled("sm86", "gfx1100")
 def test_every_tile_fits_and_uses_matrix_units(arch, full):
     assert_compiles(arch, *["--full"] * full)
 
 
 @pytest.mark.parametrize("version", ["3.6", "3.9"])
+@pytest.mark.sampled("3.6")
 def test_other_versions_of_triton(version, full):
     assert_compiles("sm90", *["--hopper"] * (not full), version=version)
 
@@ -63,9 +63,11 @@ def test_other_versions_on_consumer_cards(arch, version):
         ("sm89", None),
         ("sm120", None),
         ("sm89", "3.4"),
-        *(pytest.param("sm86", each, marks=pytest.mark.full) for each in ("3.6", "3.9")),
+        ("sm86", "3.6"),
+        ("sm86", "3.9"),
     ],
 )
+@pytest.mark.sampled("sm89-None")
 def test_geforce_kernels_fit_and_use_the_fast_instructions(arch, version, full):
     """Ceilings are at an RTX 4090's rates, and Flux comes first. FlashAttention-2's is 165."""
     kernels = compiled_by("inspect_loops.py", arch, *["--full"] * (full and arch == "sm120"), version=version)
@@ -81,8 +83,9 @@ def test_geforce_kernels_fit_and_use_the_fast_instructions(arch, version, full):
 
 @pytest.mark.parametrize(
     ("arch", "version"),
-    [("gfx1100", None), ("gfx1151", "3.6"), ("gfx1201", None), pytest.param("gfx1201", "3.6", marks=pytest.mark.full)],
+    [("gfx1100", None), ("gfx1151", "3.6"), ("gfx1201", None), ("gfx1201", "3.6")],
 )
+@pytest.mark.sampled("gfx1201-None")
 def test_radeon_loops_keep_off_scratch_memory(arch, version, full):
     kernels = compiled_by("inspect_loops.py", arch, *["--full"] * (full and version is None), version=version)
     assert {each["head_dim"] for each in kernels} >= {40, 64, 128, 512}
@@ -107,6 +110,7 @@ def test_turing_and_rdna2_go_elsewhere(arch, reason, monkeypatch):
 
 @pytest.mark.parametrize("splits", [True, False], ids=["GeForce", "Radeon"])
 @pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.sampled("64-*")
 def test_fp32_as_other_cards_multiply_it(splits, head_dim, monkeypatch):
     monkeypatch.setattr(Card, "splits_fp32", splits)
     monkeypatch.setattr(Card, "is_hopper", False)

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import logging
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -123,7 +124,21 @@ def test_other_gpus_forms_of_the_matrix_shader(row_tiles, reuse, monkeypatch):
     check(MATRIX, tensors._replace(query=tensors.query * 8), causal=True)
 
 
+def test_the_matrix_shader_cuts_wide_values_into_slices(monkeypatch):
+    monkeypatch.setattr(variants, "MATRIX_SLICE", 16)
+    check(MATRIX, inputs(torch.float16, 70, 90, 24, value_dim=40, heads=2), causal=True)
+    (variant,) = runtime.runtime_of(vulkan.chosen_adapter(aule.Settings())).device.pipelines
+    assert variant.slices == 3
+
+
+def test_the_scalar_shader_declares_that_infinities_are_kept():
+    declaration = struct.pack("<2I", 2 << 16 | 17, 4466)  # OpCapability SignedZeroInfNanPreserve
+    assert vulkan.chosen_adapter(aule.Settings()).keeps_infinities
+    assert [declaration in assembler.module("scalar", supported) for supported in (True, False)] == [True, False]
+
+
 @pytest.mark.parametrize("bits", ["128", "512"])
+@pytest.mark.sampled("512")
 def test_the_scalar_shader_at_other_subgroup_sizes(bits):
     code = "from support.contract import *; check(SCALAR, inputs(torch.float32, 99, 170), causal=True); print('ok')"
     assert python(code, LP_NATIVE_VECTOR_WIDTH=bits) == "ok\n"

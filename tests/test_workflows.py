@@ -163,7 +163,7 @@ def test_a_run_shows_on_the_canvas_and_outlives_undo_a_reload_and_a_second_run(p
         wait_for_text(page, "vulkan 12", "AuleAttentionPatch"),
     )
     visible = "app.graph.nodes.find(node => node.type == 'AuleAttentionPatch').getLayoutWidgets()"
-    assert page.evaluate(f"{visible}.map(w => w.name)") == ["backend", "precision", "sparsity", "text"]
+    assert page.evaluate(f"{visible}.map(w => w.name)") == ["backend", "precision", "sparsity", "max_error", "text"]
     assert "vulkan 12" not in page.evaluate("JSON.stringify(app.graph.serialize())")
     screenshot(page, "report")
 

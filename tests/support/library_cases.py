@@ -4,10 +4,13 @@ import ast
 import collections
 import inspect
 import itertools
+import re
 import sys
 import textwrap
 import traceback
+import types
 from pathlib import Path
+from unittest import mock
 
 sys.path[:0] = [sys.argv[1], str(Path(__file__).parent.parent.parent)]
 MODELS = Path(sys.argv[2])
@@ -27,7 +30,7 @@ from comfy_extras.nodes_train import TrainLoraNode
 
 import aule_kernels as aule
 import comfyui_aule
-from comfyui_aule import compare, gain, runs
+from comfyui_aule import compare, gain, runs, texts
 from comfyui_aule.measure import Step
 
 
@@ -193,6 +196,18 @@ def two_samplers_share_one_range():
     assert approximate_steps(last_step=10) + approximate_steps(start_step=10) == whole
 
 
+def max_error_shows_its_error_on_the_node():
+    run = runs.Run("prompt", "3", "KSampler")
+    with runs.opened(runs.Run("prompt", "2")):
+        model = patch(wan(), max_error=0.1)
+    with mock.patch("aule_kernels.backends.sparse.MIN_LENGTH", 500), runs.opened(run):
+        sample(model, (1, 16, 1, 48, 48), steps=3)
+    assert "cpu/numpy+sparse: mean error" in run.report
+    prompt = types.SimpleNamespace(id="prompt", graph={"2": {"class_type": "AuleAttentionPatch"}})
+    mean, worst = re.search(r"; mean error (.+)%, worst head (.+)%", texts._patch_text("2", [run], prompt)).groups()
+    assert float(mean) <= float(worst) < 13
+
+
 def worker_threads_are_counted():
     model = patch(wan())
     other = model.deepclone_multigpu(new_load_device=torch.device("cpu", 1))
@@ -243,6 +258,7 @@ CASES = [
     ernie_image, pixart, every_model_class_is_reached, two_samplers_share_one_range, worker_threads_are_counted,
     nothing_stays_rerouted, aule_is_among_comfyuis_attention_functions, the_verdict_takes_only_a_clear_gain,
     the_gain_weighs_each_kind_of_call_by_its_count, training_keeps_to_the_named_back_end,
+    max_error_shows_its_error_on_the_node,
 ]  # fmt: skip
 for case in CASES:
     try:

@@ -26,7 +26,9 @@ def _sample(query: Tensor, keys: Keys) -> tuple[Tensor, Tensor]:
     oddness = (distance / distance.amax(-1, keepdim=True)).nan_to_num_(1).clamp_(min=0) ** 3
     chances = oddness / oddness.sum(-1, keepdim=True) * (1 - EVEN_SHARE) + EVEN_SHARE / oddness.shape[-1]
     draws = (torch.arange(SAMPLED_ROWS, dtype=torch.float32, device=query.device) + 0.5) / SAMPLED_ROWS
-    rows = torch.searchsorted(chances.cumsum(-1), draws.repeat(*chances.shape[:-1], 1)).clamp_(max=chances.shape[-1] - 1)
+    rows = torch.searchsorted(chances.cumsum(-1), draws.repeat(*chances.shape[:-1], 1)).clamp_(
+        max=chances.shape[-1] - 1
+    )
     return rows[..., None], chances.gather(-1, rows)[..., None]
 
 
