@@ -106,7 +106,7 @@ def test_a_triton_that_fails_lets_vulkan_in(vulkan_gpu, monkeypatch):
 
 
 def test_the_limit_that_keeps_vulkan_out_is_named_once(vulkan_gpu, caplog):
-    for quiet in (large_call("mps", 64), large_call("mps", 512), large_call("mps", 128)._replace(needs_grad=True)):
+    for quiet in (large_call("mps", 64), large_call("mps", 768), large_call("mps", 128)._replace(needs_grad=True)):
         racing(quiet)
     racing(large_call("mps", 128), vulkan=False)
     racing(large_call("mps", 128), backend="torch")
