@@ -23,6 +23,8 @@ from aule_kernels.backends.triton.approximate import budget, grouping, sparse
 from aule_kernels.backends.triton.card import card_of
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
+from aule_kernels.dispatch.trials import check
+from aule_kernels.dispatch.trials.probe import Probe
 
 both_kernels = pytest.mark.parametrize("target", [target_param(each) for each in (HOPPER, PORTABLE) if each in TARGETS])
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -106,11 +108,9 @@ def test_sparse_does_not_hide_a_nan_and_still_places_every_token(target):
 @pytest.mark.parametrize("target", [target_param(PORTABLE)])
 @pytest.mark.parametrize("length", [640, 40000])
 def test_the_most_important_blocks_are_chosen_whatever_the_ties(target, length):
-    problem, geometry = (
-        describe(target.moved(inputs(torch.float16, length, length, 8)), Options(), False),
-        sparse.Geometry.of(length, 0.7),
-    )
-    (_, blocks, leftover, kept, front, _), card = geometry, card_of(problem.device)
+    problem = describe(target.moved(inputs(torch.float16, length, length, 8)), Options(), False)
+    geometry = sparse.Geometry.of(problem, 0.7)
+    (_, blocks, leftover, kept, front, *_), card = geometry, card_of(problem.device)
     importance = torch.stack(
         [torch.rand(blocks), torch.randint(3, (blocks,)) / 2, torch.zeros(blocks), torch.rand(blocks)]
     )
@@ -119,7 +119,7 @@ def test_the_most_important_blocks_are_chosen_whatever_the_ties(target, length):
     importance, bias, lists = (each.to(target.device) for each in (importance, bias, lists))
     choose = dataclasses.replace(sparse.ranking_programs(problem, geometry, card)[1], blocks=4)
     choose.load(card, problem.device)(Importance=importance, Bias=bias, Lists=lists)
-    best = importance.cpu().nan_to_num(2).argsort(descending=True, stable=True)[:, :kept].sort().values
+    best = importance.cpu().nan_to_num(2).argsort(descending=True, stable=True)[:, :kept].sort(descending=True).values
     want = torch.tensor([math.log(64)] * blocks + [0] * leftover + [-math.inf] * (front - blocks - leftover))
     torch.testing.assert_close(bias.cpu(), want.repeat(4, 1).scatter(1, best, -math.inf))
     assert lists.tolist() == [[front // 64, kept, *range(front // 64), *row] for row in (best + front // 64).tolist()]
@@ -166,6 +166,91 @@ def test_sparse_finds_structure_and_does_not_starve_text(target, precision):
     got, want = approximate(target, tensors, sparsity=0.8, precision=precision), exact(tensors)
     assert error(got, want) < 0.08
     assert error(got[:, :, :77], want[:, :, :77]) < 0.08
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("queries", "keys", "kind"),
+    [(520, 777, "padding"), (700, 576, "graded"), (520, 600, "by head"), (520, 520, "all hidden"), (520, 777, "none")],
+)
+@pytest.mark.sampled("*-padding-*", "*-cuda")
+def test_key_masks_and_unequal_lengths_with_every_block_kept_are_dense(target, queries, keys, kind):
+    tensors = inputs(torch.float16, queries, keys, 40, batch=2, heads=2, kv_heads=2 if kind == "by head" else 1)
+    padding = torch.zeros(2, 1, 1, keys, dtype=torch.float16)
+    padding[0, ..., 30:170], padding[1, ..., 500:] = torch.finfo(torch.float16).min, -math.inf
+    masks = {
+        "padding": padding,
+        "graded": torch.randn(keys) + 50,
+        "by head": torch.rand(2, 1, keys) > 0.3,
+        "all hidden": torch.tensor([False, True]).view(2, 1, 1, 1),
+    }
+    tensors = tensors._replace(mask=masks.get(kind))
+    assert_matches_reference((approximate(target, tensors, sparsity=1e-9), None), tensors, Options())
+
+
+@both_kernels
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+@pytest.mark.sampled("exact-*", "*-cuda")
+def test_a_summary_weighs_its_keys_by_their_mask(target, precision):
+    """With equal scores the answer is the weighted mean of the values, whichever blocks are summarised."""
+    query, key, value, *_ = inputs(torch.float16, 520, 1001, 16)
+    bias = torch.randn(1001).masked_fill(torch.rand(1001) > 0.6, -math.inf)
+    value[:, :, bias.isinf()] = 1e4
+    tensors = Tensors(query * 0, key, value, bias)
+    assert error(approximate(target, tensors, sparsity=0.9, precision=precision), exact(tensors)) < 2e-3
+
+
+def padded_with_text():
+    """The 500 hidden keys would draw all the attention, and their values would show."""
+    query, key, value, *_ = clustered(torch.bfloat16, 2200, text=77)
+    hidden_keys = key[:, :, 100:600] * 2
+    key, value = torch.cat([hidden_keys, key], 2), torch.cat([torch.full_like(hidden_keys, 100), value], 2)
+    return Tensors(query, key, value, torch.arange(2700) >= 500)
+
+
+@both_kernels
+def test_padding_takes_no_share_of_the_kept_blocks(target, monkeypatch):
+    seen = []
+    monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
+    tensors = padded_with_text()
+    got, want = approximate(target, tensors, sparsity=0.8), exact(tensors)
+    assert error(got, want) < 0.08
+    assert error(got[:, :, :77], want[:, :, :77]) < 0.08
+    masked_blocks, clear_blocks = seen[0].lists[0, 0, :, :2].T
+    assert masked_blocks.max() <= 2  # the front, and the block in which the padding starts
+    assert (masked_blocks + clear_blocks == 1 + 8).all()  # a fifth of 42
+
+
+@both_kernels
+@pytest.mark.sampled("*-cuda")
+def test_max_error_looks_only_at_the_visible_keys(target, monkeypatch):
+    kept, kept_blocks = [], budget.kept_blocks
+    monkeypatch.setattr(budget, "kept_blocks", lambda *given: kept.append(kept_blocks(*given)) or kept[-1])
+    tensors = padded_with_text()
+    assert error(approximate(target, tensors, max_error=0.1, precision="int8"), exact(tensors)) < 0.1
+    assert kept[0] <= 20  # of 42
+
+
+@both_kernels
+@pytest.mark.parametrize("mask", ["bool", "float16"])
+@pytest.mark.sampled("*-cuda")
+def test_the_first_use_check_passes_under_a_mask(target, mask, monkeypatch):
+    monkeypatch.setattr(grouping, "SAMPLES", 2048)
+    probe = Probe("float16", 64, 64, 4133, 4133, mask=mask, sparse=True)
+    assert check.errors(target.kernel, probe, torch.device(target.device), aule.Settings(sparsity=0.9))["output"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        ((600, 600), "the call is causal, or has a mask for each query"),
+        ((2, 1, 600), "heads that share their keys have masks of their own"),
+    ],
+)
+def test_other_masks_are_not_sparse(shape, reason):
+    tensors = inputs(torch.float16, 600, 600, heads=2, kv_heads=1)._replace(mask=torch.rand(shape) > 0.5)
+    found = mode.approximation(describe(tensors, Options(), False), aule.Settings(sparsity=0.8))
+    assert (found.applied, found.declined) == ((), (f"sparse not used: {reason}",))
 
 
 @pytest.mark.parametrize(

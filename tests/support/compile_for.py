@@ -92,7 +92,7 @@ def hopper_backward_programs():
 
 def approximate_programs():
     call = problem(torch.bfloat16, 128)
-    geometry = sparse.Geometry.of(call.keys, 0.8)
+    geometry = sparse.Geometry.of(call, 0.8)
     sample, *stages = (stage[0] for stage in grouping.programs(call, card))
     weigh, choose = sparse.ranking_programs(call, geometry, card)
     yield from ((each.kernel.__name__, call.dtype, each) for each in (*stages, weigh))
@@ -106,6 +106,11 @@ def approximate_programs():
     modes = [(int8.quantised(call), Mode(int8=True))]
     modes += [(sparse.listed(call, geometry, quantised), geometry.mode(quantised)) for quantised in (False, True)]
     modes += [(int8.quantised(problem(torch.float16, 40, mask="keys")), Mode(int8=True))] * full
+    masked = geometry._replace(masked=True)
+    sorters = sparse.sorting_programs(call, masked, card, True)
+    passes = (sorters.key, sorters.value, *sparse.ranking_programs(call, masked, card))
+    yield from (("a pass under a mask", torch.float32, each) for each in passes)
+    modes += [(sparse.listed(call, masked, quantised), masked.mode(quantised)) for quantised in [True] + [False] * full]
     for inner, mode in modes:
         yield (
             str(mode),

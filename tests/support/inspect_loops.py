@@ -56,7 +56,7 @@ def programs():
                 yield name, call, kernel.programs(call, settings)[0]
     for quantised in (False, True) if card.is_amd else ():
         call = problem(BF16, 128)
-        geometry = sparse.Geometry.of(call.keys, 0.8)
+        geometry = sparse.Geometry.of(call, 0.8)
         yield (
             "sparse",
             call,

@@ -59,7 +59,7 @@ def objection(problem: Problem, settings: Settings) -> str | None:
     return next((why for why, holds in checks.items() if holds), None)
 
 
-def _key_bias(problem: Problem, mask: Tensor | None) -> Tensor:
+def key_bias(problem: Problem, mask: Tensor | None) -> Tensor:
     """(batch, heads, keys), in fp32."""
     shape = (problem.batch, problem.heads, problem.keys)
     if mask is None:
@@ -70,7 +70,7 @@ def _key_bias(problem: Problem, mask: Tensor | None) -> Tensor:
 
 def _sorted_heads(problem: Problem, tensors: Tensors, at_once: int) -> Iterator[tuple[int, int, Tensor, Tensor, Keys]]:
     """Each query head's batch entry, its index, the orders of its queries and its keys, and those keys."""
-    bias, group = _key_bias(problem, tensors.mask), problem.group
+    bias, group = key_bias(problem, tensors.mask), problem.group
     heads_at_once = max(at_once // max(problem.queries * group, problem.keys), 1)
     for entry in range(problem.batch):
         for kv_heads in blocks(range(problem.kv_heads), heads_at_once):

@@ -10,6 +10,8 @@ from aule_kernels.core.settings import Settings
 
 KEY_BLOCK = 64  # keys that share an int8 scale, and that are kept or pooled together
 QUERY_BLOCK = 192  # queries that share a list of key blocks
+# Importance is judged between small pools, so that a few unusual tokens, such as text among pixels, get a vote.
+QUERY_POOL, KEY_POOL = 32, 16
 MAX_HEAD_DIM = 128
 # Below these, the passes before the kernel cost more than they save.
 MIN_INT8_LENGTH = 1024
@@ -22,6 +24,7 @@ class Aids(NamedTuple):
     query_scales: Any = None  # (batch, heads, queries)
     key_scales: Any = None  # (batch, key heads, key blocks)
     lists: Any = None  # (batch, heads, query blocks, 2 + listed): two counts, then the key blocks
+    key_bias: Any = None  # (batch, key heads, keys)
 
 
 class Mode(NamedTuple):
@@ -29,16 +32,18 @@ class Mode(NamedTuple):
 
     With `listed`, each block of queries visits only the key blocks in its list: first those at the front of
     the keys, under one row of the mask, and then, unmasked, those at the end of its `listed` places.
+    With `key_bias`, more blocks may follow those at the front, and are visited under that bias.
     """
 
     int8: bool = False
     listed: int = 0
+    key_bias: bool = False
 
     @property
     def aids(self) -> Aids:
         """As a kernel's argument."""
         scales = FLOATS if self.int8 else None
-        return Aids(scales, scales, INTEGERS if self.listed else None)
+        return Aids(scales, scales, INTEGERS if self.listed else None, FLOATS if self.key_bias else None)
 
 
 EXACT, NO_AIDS = Mode(), Aids()
@@ -47,6 +52,7 @@ Dense = Callable[..., Result]  # of Tensors, and Aids
 
 def approximation(problem: Problem, settings: Settings) -> Approximation:
     width = max(problem.head_dim, problem.value_dim)
+    _, per_head, per_query, _ = problem.mask.strides if problem.mask else (0, 0, 0, 0)
     shared = {
         "it needs fp16 or bf16": problem.dtype not in HALF_DTYPES,
         f"head_dim {width} is above {MAX_HEAD_DIM}": width > MAX_HEAD_DIM,
@@ -57,9 +63,9 @@ def approximation(problem: Problem, settings: Settings) -> Approximation:
     own = {
         "int8": {"the call is short": min(problem.queries, problem.keys) < MIN_INT8_LENGTH},
         "sparse": {
-            "the call is short, or cross-attention": problem.queries != problem.keys
-            or problem.keys < MIN_SPARSE_LENGTH,
-            "the call is masked or causal": problem.mask is not None or problem.banded,
+            "the call is short, or cross-attention": min(problem.queries, problem.keys) < MIN_SPARSE_LENGTH,
+            "the call is causal, or has a mask for each query": problem.banded or per_query != 0,
+            "heads that share their keys have masks of their own": problem.group > 1 and per_head != 0,
         },
     }
     return Approximation.of(

@@ -59,7 +59,8 @@ def programs(problem: Problem, card: Card) -> Programs:
 
     def label(side: Operand) -> Program:
         outputs = {"Axes": data, "Offsets": FLOATS, "Labels": Pointer(torch.uint8, aligned=False)}
-        return side.program(kernels.nearest, LABELLED_ROWS, **outputs, **constants(LEAVES=_leaf_count()), **interpreted)
+        sizes = {"label_stride": max(problem.queries, problem.keys), **constants(LEAVES=_leaf_count())}
+        return side.program(kernels.nearest, LABELLED_ROWS, **outputs, **sizes, **interpreted)
 
     for_metric = {"Centres": FLOATS, "query_heads": problem.batch * problem.heads, "group": problem.group}
     for_leaves = {"Order": INTEGERS, "Centres": FLOATS, "Axes": data, "Offsets": FLOATS}
@@ -72,8 +73,11 @@ def programs(problem: Problem, card: Card) -> Programs:
     )
 
 
-def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
-    """From query and key to the order of each, (batch * heads, length), and a point near the keys' mean."""
+def prepare(problem: Problem, card: Card) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """From query and key to the order of each, (batch * heads, length), and a point near the keys' mean.
+
+    Keys with a negative `key_bias` go last, so that padding fills blocks of its own, and leaves the others unmasked.
+    """
     device, depth = problem.device, operands_of(problem).query.depth
     samplers, (metric,), splits, (leaves,), labellers = (
         load_all(card, device, *stage) for stage in programs(problem, card)
@@ -84,7 +88,7 @@ def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Te
     def per_head(dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(query_heads + problem.batch * problem.kv_heads, *shape, dtype=dtype, device=device)
 
-    def group(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def group(query: Tensor, key: Tensor, key_bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         samples, order = per_head(torch.bfloat16, SAMPLES, depth), per_head(torch.int32, SAMPLES)
         centres, metrics = per_head(torch.float32, depth), per_head(torch.bfloat16, depth, depth)
         for sample, tokens, own in zip(samplers, (query, key), sides, strict=True):
@@ -95,10 +99,15 @@ def prepare(problem: Problem, card: Card) -> Callable[[Tensor, Tensor], tuple[Te
             split(Samples=samples, Metrics=metrics, Order=order, Projections=projections)
         axes, offsets = per_head(problem.dtype, _leaf_count(), depth), per_head(torch.float32, _leaf_count())
         leaves(Samples=samples, Metrics=metrics, Order=order, Centres=centres, Axes=axes, Offsets=offsets)
-        labels = per_head(torch.uint8, problem.keys)
+        labels = per_head(torch.uint8, max(problem.queries, problem.keys))
+        if problem.queries != problem.keys:  # one sort serves both sides, and leaves the shorter one's filling last
+            labels.fill_(255)
         for label, tokens, own in zip(labellers, (query, key), sides, strict=True):
             label(Tokens=tokens, Axes=axes[own], Offsets=offsets[own], Labels=labels[own])
+        if key_bias is not None:
+            labels[of_keys, : problem.keys].add_(key_bias < 0, alpha=_leaf_count())
         orders = labels.argsort(dim=1, stable=True)
-        return orders[of_queries], orders[of_keys], centres[of_keys]
+        query_order, key_order = orders[of_queries, : problem.queries], orders[of_keys, : problem.keys]
+        return query_order.contiguous(), key_order.contiguous(), centres[of_keys]
 
     return group

@@ -78,7 +78,7 @@ def quantise(
 
 @triton.jit
 def nearest(
-    Tokens, Axes, Offsets, Labels, layout, heads, length,
+    Tokens, Axes, Offsets, Labels, layout, label_stride, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, LEAVES: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
     """Label each token with the leaf for which token . axis + offset is largest."""
@@ -94,19 +94,32 @@ def nearest(
         # The leaf rides in the low bits, so that a plain maximum finds it, and any input gives a valid one.
         tagged = (closeness.to(tl.int32, bitcast=True) & -LEAVES | leaves[None, :]).to(tl.float32, bitcast=True)
         labels = tl.max(tagged, 1).to(tl.int32, bitcast=True) & LEAVES - 1
-        tl.store(Labels + head * length + rows, labels.to(tl.uint8), rows < length)
+        tl.store(Labels + head * label_stride + rows, labels.to(tl.uint8), rows < length)
+
+
+@triton.jit
+def _members(ROWS: tl.constexpr, POOL: tl.constexpr):
+    """Pool i has the block's i-th POOL rows, and the last has them all."""
+    pools, rows = tl.arange(0, POOL_ROWS)[:, None], tl.arange(0, ROWS)[None, :]
+    return (rows // POOL == pools) | (pools == POOL_ROWS - 1)
 
 
 @triton.jit
 def _pool(values, block, length, POOL: tl.constexpr, INTERPRETED: tl.constexpr):
-    """Row i is the mean of the block's i-th POOL rows, and the last is the whole block's.
-
-    A sum down the rows would cross warps, and cost more than the copy that it goes with.
-    """
-    pools, rows = tl.arange(0, POOL_ROWS)[:, None], tl.arange(0, values.shape[0])[None, :]
-    members = tl.where((rows // POOL == pools) | (pools == POOL_ROWS - 1), 1.0, 0.0).to(values.dtype)
+    """Each pool's mean. A sum down the rows would cross warps, and cost more than the copy that it goes with."""
+    pools = tl.arange(0, POOL_ROWS)[:, None]
+    members = tl.where(_members(values.shape[0], POOL), 1.0, 0.0).to(values.dtype)
     sizes = tl.minimum(tl.maximum(length - block * values.shape[0] - pools * POOL, 1), POOL)
     return dot(members, values, None, INTERPRETED) * (1 / tl.where(pools == POOL_ROWS - 1, values.shape[0], sizes))
+
+
+@triton.jit
+def _pool_under_bias(values, bias, POOL: tl.constexpr, INTERPRETED: tl.constexpr):
+    """Each pool's mean, with the exp of `bias` as weights. One that is all hidden gets zeros."""
+    bias = tl.where(_members(values.shape[0], POOL), bias[None, :], -float("inf"))
+    largest = tl.max(bias, 1)[:, None]
+    weights = tl.exp(bias - tl.where(largest == -float("inf"), 0.0, largest)).to(values.dtype)
+    return dot(weights, values, None, INTERPRETED) / tl.maximum(tl.sum(weights.to(tl.float32), 1), 1.0)[:, None]
 
 
 @triton.jit
@@ -138,7 +151,7 @@ def sort_queries(
 
 @triton.jit
 def sort_keys(
-    Tokens, Order, Sorted, Front, Centres, Scales, Pools, layout, sorted_layout, front_layout, heads, length,
+    Tokens, Order, Bias, Sorted, Front, Centres, Scales, Pools, layout, sorted_layout, front_layout, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, POOL: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
     """Keys or values. Whole blocks go into Sorted, behind the room for the front.
@@ -151,7 +164,11 @@ def sort_keys(
     filled = blocks + length % ROWS
     front_blocks = tl.cdiv(filled, ROWS)
     values = load_rows(Head, layout, tl.load(Order + head * length + rows, inside, 0), inside, DIM, DEPTH)
-    means, own = _pool(values, block, length, POOL, INTERPRETED), tl.arange(0, POOL_ROWS)
+    if Bias is None:
+        means = _pool(values, block, length, POOL, INTERPRETED)
+    else:
+        means = _pool_under_bias(values, tl.load(Bias + head * tl.cdiv(length, ROWS) * ROWS + rows), POOL, INTERPRETED)
+    own = tl.arange(0, POOL_ROWS)
     if Pools is not None:
         _store_pools(Pools, means - _centre(Centres, head, DEPTH), head, block, length, DIM, ROWS, POOL)
     if block < blocks:

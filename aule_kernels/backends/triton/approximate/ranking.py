@@ -7,21 +7,29 @@ import triton.language as tl
 
 from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.approximate.kernels import dot
+from aule_kernels.backends.triton.portable.scores import LOG2_E
 
+KEY_BLOCK = tl.constexpr(mode.KEY_BLOCK)
 LOG_BLOCK = tl.constexpr(math.log(mode.KEY_BLOCK))
+CLEAR_BLOCK = tl.constexpr(math.log(mode.KEY_BLOCK) - 1e-5)  # the least, after rounding, if no key has a bias
 CHUNK = tl.constexpr(512)
 
 
 @triton.jit
-def _pool_scores(queries, Keys, first, key_pools, DIM: tl.constexpr, POOLS: tl.constexpr, INTERPRETED: tl.constexpr):
+def _pool_scores(
+    queries, Keys, Bias, first, key_pools, DIM: tl.constexpr, POOLS: tl.constexpr, INTERPRETED: tl.constexpr
+):
     pools, columns = first + tl.arange(0, POOLS), tl.arange(0, queries.shape[1])[None, :]
     keys = tl.load(Keys + pools[:, None] * DIM + columns, (pools < key_pools)[:, None] & (columns < DIM), 0.0)
-    return tl.where((pools < key_pools)[None, :], dot(queries, keys.T, None, INTERPRETED), -float("inf"))
+    scores = dot(queries, keys.T, None, INTERPRETED)
+    if Bias is not None:
+        scores += tl.load(Bias + pools, pools < key_pools, 0.0)[None, :] * LOG2_E
+    return tl.where((pools < key_pools)[None, :], scores, -float("inf"))
 
 
 @triton.jit
 def weigh(
-    QueryPools, KeyPools, Importance, group, query_pools, key_pools, blocks, scale,
+    QueryPools, KeyPools, PoolBias, Importance, group, query_pools, key_pools, blocks, scale,
     DIM: tl.constexpr, DEPTH: tl.constexpr, BLOCKS: tl.constexpr,
     PER_QUERY_BLOCK: tl.constexpr, PER_KEY_BLOCK: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
@@ -38,17 +46,19 @@ def weigh(
     Queries = QueryPools + (head * query_pools + pools[:, None]) * DIM + columns
     queries = (tl.load(Queries, real[:, None] & (columns < DIM), 0.0) * scale).to(tl.bfloat16)
     Keys = KeyPools + head // group * key_pools * DIM
+    if PoolBias is not None:
+        PoolBias += head // group * key_pools
 
     row_max, row_sum = tl.full([BLOCKS * SLOTS], -float("inf"), tl.float32), tl.zeros([BLOCKS * SLOTS], tl.float32)
     for first in range(0, key_pools, POOLS):
-        scores = _pool_scores(queries, Keys, first, key_pools, DIM, POOLS, INTERPRETED)
+        scores = _pool_scores(queries, Keys, PoolBias, first, key_pools, DIM, POOLS, INTERPRETED)
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(tl.exp2(scores - new_max[:, None]), 1)
         row_max = new_max
 
     factors, rows = tl.where(real, 1 / row_sum, 0.0), first_block + tl.arange(0, BLOCKS)[:, None]
     for first in range(0, blocks * PER_KEY_BLOCK, POOLS):
-        scores = _pool_scores(queries, Keys, first, key_pools, DIM, POOLS, INTERPRETED)
+        scores = _pool_scores(queries, Keys, PoolBias, first, key_pools, DIM, POOLS, INTERPRETED)
         shares = tl.exp2(scores - row_max[:, None]) * factors[:, None]
         shares = tl.sum(shares.reshape(BLOCKS * SLOTS, POOLS // PER_KEY_BLOCK, PER_KEY_BLOCK), 2)
         shares = tl.sum(shares.reshape(BLOCKS, SLOTS, POOLS // PER_KEY_BLOCK), 1)
@@ -67,7 +77,9 @@ def _ranks(Importance, start, blocks):
 
 
 @triton.jit
-def choose(Importance, Bias, Lists, Needed, query_blocks, listed, blocks, leftover, kept, front, front_blocks):
+def choose(
+    Importance, KeyBias, Bias, Lists, Needed, group, query_blocks, listed, blocks, leftover, kept, front, front_blocks
+):
     """For one block of queries, its list of key blocks and the bias of the front's tokens."""
     row = tl.program_id(0).to(tl.int64)
     Importance, Bias, Lists = Importance + row * blocks, Bias + row * front, Lists + row * (2 + listed)
@@ -82,14 +94,22 @@ def choose(Importance, Bias, Lists, Needed, query_blocks, listed, blocks, leftov
             count += tl.sum((_ranks(Importance, start, blocks) >= guess).to(tl.int32))
         least, above = tl.where(count >= kept, guess, least), tl.where(count >= kept, above, count)
 
-    tl.store(Lists + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, front_blocks, kept))
-    filled, ties_left = listed - kept, kept - above
+    masked_count, clear_count, ties_left = front_blocks, front_blocks * 0, kept - above
     for start in range(0, front, CHUNK):
         own, ranks = start + tl.arange(0, CHUNK), _ranks(Importance, start, blocks)
         ties = (ranks == least).to(tl.int32)
         chosen = (ranks > least) | ((ties != 0) & (tl.cumsum(ties, 0) <= ties_left))
         tl.store(Lists + 2 + own, own, own < front_blocks)
-        tl.store(Lists + 1 + filled + tl.cumsum(chosen.to(tl.int32), 0), front_blocks + own, chosen)
-        bias = tl.where(chosen | (own >= blocks + leftover), -float("inf"), tl.where(own < blocks, LOG_BLOCK, 0.0))
-        tl.store(Bias + own, bias, own < front)
-        filled, ties_left = filled + tl.sum(chosen.to(tl.int32)), ties_left - tl.sum(ties)
+        if KeyBias is None:
+            bias = tl.where(own >= blocks + leftover, -float("inf"), tl.where(own < blocks, LOG_BLOCK, 0.0))
+            clear = chosen
+        else:
+            bias = tl.load(KeyBias + row // query_blocks // group * (front + blocks * KEY_BLOCK) + own, own < front)
+            clear = chosen & (bias >= CLEAR_BLOCK)
+            masked = chosen & ~clear
+            tl.store(Lists + 1 + masked_count + tl.cumsum(masked.to(tl.int32), 0), front_blocks + own, masked)
+            masked_count += tl.sum(masked.to(tl.int32))
+        tl.store(Lists + 2 + listed - clear_count - tl.cumsum(clear.to(tl.int32), 0), front_blocks + own, clear)
+        tl.store(Bias + own, tl.where(chosen, -float("inf"), bias), own < front)
+        clear_count, ties_left = clear_count + tl.sum(clear.to(tl.int32)), ties_left - tl.sum(ties)
+    tl.store(Lists + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, masked_count, clear_count))

@@ -24,6 +24,7 @@ class Config:
     masked: bool = False  # each block of queries then has a list of the tiles to visit
     mask_rows: bool = False  # the mask differs from query to query
     mask_blocks: bool = False  # it has one row for each block of queries, and covers only the first tiles
+    key_bias: bool = False  # a row that all blocks share covers the other tiles
     trains: bool = False
 
     @property

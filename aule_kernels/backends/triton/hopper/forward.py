@@ -73,6 +73,7 @@ class Block(NamedTuple):
     key_scales: Any
     mask: Any
     mask_row_stride: Any
+    key_bias: Any
 
 
 class State(NamedTuple):
@@ -133,7 +134,12 @@ def _key_scale(block, step, shape, C: gl.constexpr):
 def _find_edge(block, step, shape, C: gl.constexpr):
     """What `_masked` needs, loaded before the products: a tile's one row of bias, or else its first key."""
     if C.mask_blocks:
-        return gl.load(block.mask + step * C.keys + gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))))
+        first_key, row = step * C.keys, block.mask
+        if C.key_bias:
+            first_key = tile_at(block.order, step, shape, C) * C.keys
+            if first_key >= block.mask_row_stride:
+                row = block.key_bias
+        return gl.load(row + first_key + gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))))
     else:
         return tile_at(block.order, step, shape, C) * C.keys
 
@@ -217,12 +223,14 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
 def _find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.constexpr):
     order = order_tiles(job, aids.lists, layouts.lists, shape, C)
     first_row = job.block * C.rows + ME * ROWS
-    mask, mask_row_stride, key_scales = 0, 0, 0
+    mask, mask_row_stride, key_scales, key_bias = 0, 0, 0, 0
     if C.masked:
         mask, mask_row_stride = Mask + (job.batch * layouts.mask.batch + job.head * layouts.mask.head), layouts.mask.row
         if C.mask_blocks:
             mask += job.block * mask_row_stride
-            prefetch(mask, order.edges * C.keys)
+            prefetch(mask, mask_row_stride.to(gl.int32) if C.key_bias else order.edges * C.keys)
+        if C.key_bias:
+            key_bias = aids.key_bias + (job.batch * shape.heads + job.head).to(gl.int64) // shape.group * shape.keys
     if C.int8:
         flat_head = (job.batch * shape.heads + job.head).to(gl.int64)
         rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(C.keys)))
@@ -230,7 +238,7 @@ def _find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.
             gl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None] * scale
         )
         key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, C.keys)
-    return Block(first_row, order, scale, key_scales, mask, mask_row_stride)
+    return Block(first_row, order, scale, key_scales, mask, mask_row_stride, key_bias)
 
 
 @gluon.jit

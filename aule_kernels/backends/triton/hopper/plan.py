@@ -98,7 +98,7 @@ def choose_config(problem: Problem, mode: Mode = EXACT) -> Config:
         trains=problem.needs_grad,
     )
     if mode != EXACT or (96 < problem.head_dim <= depth == 128 and not problem.mask):
-        config = dataclasses.replace(config, **TALL, mask_blocks=mode.listed > 0)
+        config = dataclasses.replace(config, **TALL, mask_blocks=mode.listed > 0, key_bias=mode.key_bias)
     if problem.mask and not mode.listed:  # a tile of the mask takes registers too
         config = dataclasses.replace(
             config, consumers=2, query_in_registers=config.query_in_registers and not mask_rows

@@ -191,16 +191,26 @@ def _attend_to_band(softmax, block, scoring, rule, C: tl.constexpr):
 
 
 @triton.jit
-def _attend_to_list(softmax, block, List, listed, scoring, rule, C: tl.constexpr):
-    """The list's front blocks, under this block's row of the mask, and then those at its end, unmasked."""
+def _listed_key(List, step, C: tl.constexpr):
+    TILES: tl.constexpr = KEY_BLOCK // C.keys
+    return tl.load(List + 2 + step // TILES) * KEY_BLOCK + tl.cast(step, tl.int32) % TILES * C.keys
+
+
+@triton.jit
+def _attend_to_list(softmax, block, List, KeyBias, listed, scoring, rule, C: tl.constexpr):
+    """The list's first blocks, under this block's row of the mask or `KeyBias`, and then those at its end, unmasked."""
     TILES: tl.constexpr = KEY_BLOCK // C.keys  # in a key block
     bias = scoring.mask + block.first_row // QUERY_BLOCK * rule.mask_layout.row
-    biased, front_tiles = Scoring(scoring.queries, scoring.keys, 0, bias, 0.0, 0), tl.load(List) * TILES
-    for step in range(front_tiles):
-        softmax = _online_step(softmax, block, step * C.keys, biased, rule, True, False, C)
+    for step in range(tl.load(List) * TILES):
+        first_key, row = step * C.keys, bias
+        if KeyBias is not None:
+            first_key = _listed_key(List, step, C)
+            if first_key >= rule.mask_layout.row:  # a row of the mask covers only the front
+                row = KeyBias
+        biased = Scoring(scoring.queries, scoring.keys, 0, row, 0.0, 0)
+        softmax = _online_step(softmax, block, first_key, biased, rule, True, False, C)
     for step in range((listed - tl.load(List + 1)) * TILES, listed * TILES):
-        first_key = tl.load(List + 2 + step // TILES) * KEY_BLOCK + tl.cast(step, tl.int32) % TILES * C.keys
-        softmax = _online_step(softmax, block, first_key, scoring, rule, False, False, C)
+        softmax = _online_step(softmax, block, _listed_key(List, step, C), scoring, rule, False, False, C)
     return softmax
 
 
@@ -266,7 +276,10 @@ def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     if aids.lists is not None:
         own_list = flat_head * tl.cdiv(shape.queries, QUERY_BLOCK) + first_row // QUERY_BLOCK
         List = aids.lists + own_list * (shape.listed + 2)
-        softmax = _attend_to_list(softmax, block, List, shape.listed, scoring, rule, C)
+        KeyBias = aids.key_bias
+        if KeyBias is not None:
+            KeyBias += flat_head // shape.group * shape.keys
+        softmax = _attend_to_list(softmax, block, List, KeyBias, shape.listed, scoring, rule, C)
     else:
         softmax = _attend_to_band(softmax, block, scoring, rule, C)
 
