@@ -10,7 +10,7 @@ import aule_kernels as aule
 from aule_kernels.backends import sparse
 from aule_kernels.backends.triton import mode
 from aule_kernels.core.problem import Options, describe
-from aule_kernels.core.report import Call, PendingErrors, Report
+from aule_kernels.core.report import Call, PendingErrors, Report, SampledError
 from aule_kernels.dispatch import routes, sampled_error
 
 
@@ -104,3 +104,8 @@ def test_max_error_leaves_the_first_steps_exact():
             with host.running(progress):
                 host.attention(*tensors[:3])
     assert report.kernels == {"cpu/numpy": 1, "cpu/numpy+sparse": 1}
+
+
+def test_a_head_that_gave_nan_stays_the_worst():
+    errors = SampledError().including([0.01, math.nan]).including([0.02])
+    assert str(errors) == "mean error nan%, worst head nan%"

@@ -1,5 +1,6 @@
 """What ran, and why something else did not."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -36,7 +37,8 @@ class SampledError(NamedTuple):
 
     def including(self, errors: list[float]) -> "SampledError":
         heads = self.heads + len(errors)
-        return SampledError((self.mean * self.heads + sum(errors)) / heads, max(self.worst, *errors), heads)
+        mean = (self.mean * self.heads + sum(errors)) / heads
+        return SampledError(mean, mean if math.isnan(mean) else max(self.worst, *errors), heads)  # max drops a NaN
 
     def __str__(self) -> str:
         return f"mean error {self.mean:.1%}, worst head {self.worst:.1%}"

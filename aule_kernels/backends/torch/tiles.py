@@ -199,8 +199,7 @@ def _fits_16_bits(problem: Problem, tensors: Tensors) -> bool:
     """By a bound on the scores, and on the scaled queries. It waits for the device, once."""
     query, key = (
         torch.linalg.vector_norm(each.detach(), dim=3, dtype=torch.float32).amax()
-        for each in tensors[:2]
-        if each is not None
+        for each in (tensors.query, tensors.key)
     )
     bound = query * abs(problem.scale) * key.clamp(min=1)
     if tensors.mask is not None and tensors.mask.is_floating_point():
