@@ -1,4 +1,8 @@
-"""A thread block takes all the heads of one token, which share its angles. Each value is read and written once."""
+"""A thread block takes all the heads of one token, which share its angles. Each value is read and written once.
+
+The heads come in chunks that give a thread 16 bytes each. Weights and tables are loaded in a chunk's own shape: as a
+single row they would get another layout, and Triton would move every chunk through shared memory to meet them.
+"""
 
 import triton
 import triton.language as tl
@@ -12,63 +16,104 @@ def _token(Base, layout, batch, token):
 
 
 @triton.jit
-def _mean(tile, C: tl.constexpr):
+def _heads(CHUNK: tl.constexpr, C: tl.constexpr):
+    return CHUNK * C.chunk_heads + tl.arange(0, C.chunk_heads)[:, None]
+
+
+@triton.jit
+def _load(Base, head_stride, offsets, wanted, CHUNK: tl.constexpr, C: tl.constexpr):
+    heads = _heads(CHUNK, C)
+    return tl.load(Base + heads * head_stride + offsets, wanted & (heads < C.heads), other=0).to(tl.float32)
+
+
+@triton.jit
+def _load_for_chunks(Base, head_stride, offsets, wanted, BY_HEAD: tl.constexpr, C: tl.constexpr):
+    """One tile for each chunk. They are all the first one, unless the rows differ BY_HEAD."""
+    tiles = (_load(Base, head_stride if BY_HEAD else 0, offsets, wanted, 0, C),)
+    for i in tl.static_range(1, C.chunks):
+        tiles = tiles + (_load(Base, head_stride, offsets, wanted, i, C) if BY_HEAD else tiles[0],)
+    return tiles
+
+
+@triton.jit
+def _means(chunks, C: tl.constexpr):
+    """For each chunk, those of its heads, or the one across all heads."""
+    means = ()
     if C.across_heads:
-        return tl.sum(tile) / (C.heads * C.head_dim)
-    else:
-        return tl.sum(tile, 1)[:, None] / C.head_dim
+        total = chunks[0]
+        for i in tl.static_range(1, C.chunks):
+            total += chunks[i]
+        mean = tl.sum(total) * (1 / (C.heads * C.head_dim))
+    for i in tl.static_range(C.chunks):
+        means = means + (mean if C.across_heads else tl.sum(chunks[i], 1)[:, None] * (1 / C.head_dim),)
+    return means
 
 
 @triton.jit
-def _load_small(Base, head_stride, heads, columns, wanted, BY_HEAD: tl.constexpr, C: tl.constexpr):
-    """A weight or a table. It is one row for all heads, unless it differs BY_HEAD."""
-    if BY_HEAD:
-        return tl.load(Base + heads * head_stride + columns, wanted & (heads < C.heads), other=0).to(tl.float32)
-    else:
-        return tl.load(Base + columns, wanted, other=0).to(tl.float32)
+def _statistics(chunks, columns, eps, C: tl.constexpr):
+    """Each chunk's centres and scales."""
+    centres, squares, scales = _means(chunks, C), (), ()
+    for i in tl.static_range(C.chunks):
+        x = chunks[i]
+        if C.centred:
+            x = tl.where((_heads(i, C) < C.heads) & (columns < C.head_dim), x - centres[i], 0.0)
+        squares = squares + (x * x,)
+    variances = _means(squares, C)
+    for i in tl.static_range(C.chunks):
+        scales = scales + (tl.rsqrt(variances[i] + eps),)
+    return centres, scales
 
 
 @triton.jit
-def _weighted(tile, stream, heads, columns, C: tl.constexpr):
+def _normalised(chunks, centres, scales, stream, columns, C: tl.constexpr):
+    results = ()
     if stream.weight is not None:
-        tile *= _load_small(stream.weight, C.head_dim, heads, columns, columns < C.head_dim, C.across_heads, C)
+        weights = _load_for_chunks(stream.weight, C.head_dim, columns, columns < C.head_dim, C.across_heads, C)
     if stream.bias is not None:
-        tile += _load_small(stream.bias, C.head_dim, heads, columns, columns < C.head_dim, C.across_heads, C)
-    return tile
+        biases = _load_for_chunks(stream.bias, C.head_dim, columns, columns < C.head_dim, C.across_heads, C)
+    for i in tl.static_range(C.chunks):
+        x = (chunks[i] - centres[i] if C.centred else chunks[i]) * scales[i]
+        if stream.weight is not None:
+            x *= weights[i]
+        if stream.bias is not None:
+            x += biases[i]
+        results = results + (x,)
+    return results
 
 
 @triton.jit
 def normalise_and_rotate(stream, Out, rows_layout, cos_layout, sin_layout, out_layout, shape, eps, C: tl.constexpr):
     batch, token = tl.program_id(0) // shape.tokens, tl.program_id(0) % shape.tokens
-    heads, columns = tl.arange(0, C.padded_heads)[:, None], tl.arange(0, C.depth)[None, :]
-    inside = (heads < C.heads) & (columns < C.head_dim)
-    rows = _token(stream.rows, rows_layout, batch, token) + heads * rows_layout.head
-    x = tl.load(rows + columns * rows_layout.column, inside, other=0).to(tl.float32)
-
-    mean, scale = 0.0, 1.0
-    if C.normalised:
-        if C.centred:
-            mean = _mean(x, C)
-            x = tl.where(inside, x - mean, 0.0)
-        scale = tl.rsqrt(_mean(x * x, C) + eps)
-        x = _weighted(x * scale, stream, heads, columns, C)
-
+    Rows, columns = _token(stream.rows, rows_layout, batch, token), tl.arange(0, C.depth)[None, :]
+    inside = columns < C.head_dim
+    chunks = _load_for_chunks(Rows, rows_layout.head, columns * rows_layout.column, inside, True, C)
     if C.pairs:
         turns = (columns < 2 * C.pairs) & (token < shape.rotated_tokens)
-        if C.interleaved:  # a thread holds both columns of a pair
-            even, odd = tl.split(x.reshape(C.padded_heads, C.depth // 2, 2))
-            partners, pair = tl.join(-odd, even).reshape(C.padded_heads, C.depth), columns // 2
-        else:  # another thread has the partner, and reading it again from the cache is cheaper than an exchange
-            pair, is_second = columns % C.pairs, columns >= C.pairs
-            partner = tl.where(is_second, pair, pair + C.pairs)
-            partners = tl.load(rows + partner * rows_layout.column, inside, other=0).to(tl.float32)
-            partners = _weighted((partners - mean) * scale, stream, heads, partner, C)
-            partners = tl.where(is_second, partners, -partners)
+        pair = columns // 2 if C.interleaved else columns % C.pairs
         entry = columns if C.per_column else pair
-        cos_row, sin_row = _token(stream.cos, cos_layout, batch, token), _token(stream.sin, sin_layout, batch, token)
-        cos = _load_small(cos_row, cos_layout.head, heads, entry * cos_layout.column, turns, C.angles_by_head, C)
-        sin = _load_small(sin_row, sin_layout.head, heads, entry * sin_layout.column, turns, C.angles_by_head, C)
-        x = tl.where(turns, x * cos + partners * sin, x)
+        Cos, Sin = _token(stream.cos, cos_layout, batch, token), _token(stream.sin, sin_layout, batch, token)
+        cos = _load_for_chunks(Cos, cos_layout.head, entry * cos_layout.column, turns, C.angles_by_head, C)
+        sin = _load_for_chunks(Sin, sin_layout.head, entry * sin_layout.column, turns, C.angles_by_head, C)
+        if not C.interleaved:  # another thread has the partner, and the cache is cheaper than an exchange
+            partner = tl.where(columns >= C.pairs, pair, pair + C.pairs)
+            partners = _load_for_chunks(Rows, rows_layout.head, partner * rows_layout.column, inside, True, C)
 
-    out = _token(Out, out_layout, batch, shape.first_token + token) + heads * out_layout.head
-    tl.store(out + columns, narrow(x, Out.dtype.element_ty, C), inside)
+    if C.normalised:
+        centres, scales = _statistics(chunks, columns, eps, C)
+        chunks = _normalised(chunks, centres, scales, stream, columns, C)
+        if C.pairs and not C.interleaved:
+            partners = _normalised(partners, centres, scales, stream, partner, C)
+
+    Out = _token(Out, out_layout, batch, shape.first_token + token)
+    for i in tl.static_range(C.chunks):
+        x, heads = chunks[i], _heads(i, C)
+        if C.pairs:
+            if C.interleaved:  # a thread holds both columns of a pair
+                even, odd = tl.split(x.reshape(C.chunk_heads, C.depth // 2, 2))
+                turned = tl.join(-odd, even).reshape(C.chunk_heads, C.depth)
+            else:
+                turned = tl.where(columns >= C.pairs, partners[i], -partners[i])
+            x = tl.where(turns, tl.fma(x, cos[i], turned * sin[i]), x)
+        tl.store(
+            Out + heads * out_layout.head + columns, narrow(x, Out.dtype.element_ty, C), inside & (heads < C.heads)
+        )

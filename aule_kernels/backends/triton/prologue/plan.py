@@ -18,13 +18,15 @@ from aule_kernels.core.problem import Strides, strides_like
 from aule_kernels.core.prologue import NotFused, Recipe, Stream
 
 MAX_TILE = 2**14
-VALUES_PER_WARP = 1024
+MAX_CHUNKS = 6
+WARP_VALUES = 256  # in a chunk
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     heads: int
-    padded_heads: int
+    chunks: int
+    chunk_heads: int
     head_dim: int
     depth: int
     normalised: bool
@@ -55,11 +57,16 @@ def _layout(tensor: Tensor | None) -> Layout | None:
 def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_token: int, card: Card) -> Program:
     """`out_strides` are over (batch, heads, tokens, head_dim)."""
     batch, tokens, heads, head_dim = stream.rows.shape
+    depth = padded(head_dim)
+    if heads * depth > MAX_TILE:
+        raise NotFused(f"{heads} heads of {head_dim} are too many for one thread block")
+    chunk_heads = max(int(triton.next_power_of_2(triton.cdiv(heads, MAX_CHUNKS))), WARP_VALUES // depth)
     config = Config(
         heads=heads,
-        padded_heads=int(triton.next_power_of_2(heads)),
+        chunks=triton.cdiv(heads, chunk_heads),
+        chunk_heads=chunk_heads,
         head_dim=head_dim,
-        depth=padded(head_dim),
+        depth=depth,
         normalised=recipe.eps is not None,
         centred=recipe.centred,
         across_heads=recipe.across_heads,
@@ -69,8 +76,6 @@ def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_tok
         angles_by_head=stream.cos is not None and stream.cos.shape[2] > 1,
         emulate_bfloat16=card.is_interpreter,
     )
-    if (tile := config.padded_heads * config.depth) > MAX_TILE:
-        raise NotFused(f"{heads} heads of {head_dim} are too many for one thread block")
     arguments = {
         "stream": Stream._make(
             None if each is None else Pointer(each.dtype, each.data_ptr() % 16 == 0) for each in stream
@@ -82,9 +87,8 @@ def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_tok
         "eps": float(recipe.eps or 0),
         "C": Constant(config),
     }
-    return Program(
-        kernel.normalise_and_rotate, batch * tokens, arguments, {"num_warps": max(tile // VALUES_PER_WARP, 1)}
-    )
+    warps = chunk_heads * depth // WARP_VALUES
+    return Program(kernel.normalise_and_rotate, batch * tokens, arguments, {"num_warps": warps})
 
 
 def prepare(streams: Sequence[Stream], recipes: Sequence[Recipe], card: Card) -> Callable[[Sequence[Stream]], Tensor]:
