@@ -12,7 +12,7 @@ from aule_kernels.backends.triton.narrow.numbers import larger, largest, rounded
 from aule_kernels.backends.triton.portable.forward import load_keys, load_values
 from aule_kernels.backends.triton.portable.tiles import Matrix, Sequence, per_key
 
-PASS_KEYS = tl.constexpr(256)  # for one thread block
+PASS_KEYS = tl.constexpr(128)  # for one thread block
 # The sample's largest value becomes 2 to 4, which leaves fp16 room for larger values and for their sums.
 FP16_UNIT = tl.constexpr(0.5)
 SMALLEST_UNIT = tl.constexpr(2.0**-100)

@@ -4,6 +4,8 @@ The portable kernel's exact step then takes the edges. If the check failed, it t
 narrow numbers cannot hold costs time, and is still right.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -26,7 +28,7 @@ from aule_kernels.backends.triton.portable.forward import (
 )
 from aule_kernels.backends.triton.portable.parts import in_registers, row_magnitudes
 from aule_kernels.backends.triton.portable.scores import LN_2, LOG2_E, NEG_INF, find_scoring
-from aule_kernels.backends.triton.portable.tiles import Matrix, TileRange, find_block, find_sequence, per_query
+from aule_kernels.backends.triton.portable.tiles import Matrix, TileRange, edge_count, find_block, find_sequence, per_query
 
 # No partial sum of a score exceeds |query| |key|. Up to this, in base 2, its rounding in fp16 stays under that of a
 # bf16 output. Real video heads reach 61.
@@ -39,6 +41,12 @@ SMALLEST_SUM = tl.constexpr(2.0**-20)
 LARGEST_INT8_STEP = tl.constexpr(2.0**-6)
 FP16_UNDERFLOW = tl.constexpr(2.0**-25)
 BF16_STEP = tl.constexpr(2.0**-7)
+
+
+class Attempt(NamedTuple):
+    softmax: Softmax
+    safe: Any
+    centred: Any  # its scores are those of the keys less their centre
 
 
 @triton.jit
@@ -112,7 +120,19 @@ def _try_as_given(block, scoring, tiles, rule, C: tl.constexpr):
     scales = tl.full([C.rows], LOG2_E, tl.float32) * block.scale
     scorer = Scorer(in_registers(block.query, C), block.key_rows, scales, 0, block.first_row, scoring)
     softmax = attend_in_fp16(scorer, block.value_rows, tiles.inner_start, tiles.inner_stop, rule, C)
-    return softmax, _stayed_in_range(softmax, block, LARGEST_FIXED_MAX, C)
+    return Attempt(softmax, _stayed_in_range(softmax, block, LARGEST_FIXED_MAX, C), False)
+
+
+@triton.jit
+def _in_given_units(softmax, Frame, C: tl.constexpr):
+    out, Centres, Units = (), Frame + C.key_pitch, Frame + C.key_pitch + C.value_pitch
+    for i in tl.static_range(len(softmax.out)):
+        if C.int8_values:
+            part = softmax.out[i] * _load_vector(Units, softmax.out, i)
+            out = out + (part + softmax.row_sum[:, None] * _load_vector(Centres, softmax.out, i),)
+        else:  # the columns share their unit
+            out = out + (softmax.out[i] * tl.load(Units),)
+    return Softmax(out, softmax.row_sum, softmax.row_max)
 
 
 @triton.jit
@@ -121,12 +141,10 @@ def _try_converted(block, scoring, tiles, converted, head, rule, C: tl.constexpr
     start, stop, first_tile = tiles.inner_start, tiles.inner_stop, head * (scoring.keys // C.keys)
     key_rows = Matrix(converted.keys + first_tile * (C.keys * C.key_pitch), C.key_pitch, 1, scoring.keys)
     value_rows = Matrix(converted.value_tiles + first_tile * (C.keys * C.value_pitch), C.value_pitch, 1, scoring.keys)
-    Frame, key_peak = converted.frames + head * C.frame_pitch, _peak(converted.key_peaks, head, scoring.keys, C)
-    centre_scores = _centre_scores(block.query, Frame, C) * (block.scale * LOG2_E)
-    max_limit, fits = LARGEST_FIXED_MAX - 1, largest(centre_scores) < LARGEST_FIXED_MAX
+    key_peak, max_limit = _peak(converted.key_peaks, head, scoring.keys, C), LARGEST_FIXED_MAX - 1
     if C.int8_scores:
         query, scales = _to_int8(block.query)
-        fits &= largest(scales) * key_peak < LARGEST_INT8_STEP
+        safe, centred = largest(scales) * key_peak < LARGEST_INT8_STEP, True
         scorer = Scorer(query, key_rows, scales, converted.key_scales + first_tile, block.first_row, scoring)
         if C.int8_values:
             softmax = attend_in_int8(scorer, value_rows.base, converted.value_scales + first_tile, start, stop, rule, C)
@@ -134,27 +152,33 @@ def _try_converted(block, scoring, tiles, converted, head, rule, C: tl.constexpr
             softmax = attend_in_spans(scorer, value_rows, start, stop, rule, False, C)
     else:
         scales = tl.full([C.rows], LOG2_E, tl.float32) * block.scale
-        if (longest_row(block.query) + LEAST_LENGTH) * (key_peak + LEAST_LENGTH) <= LARGEST_FP16_SCORE:
-            centred = Scorer(in_registers(_to_fp16(block.query), C), key_rows, scales, 0, block.first_row, scoring)
-            softmax = attend_in_spans(centred, value_rows, start, stop, rule, True, C)
+        safe, centred = True, (longest_row(block.query) + LEAST_LENGTH) * (key_peak + LEAST_LENGTH) <= LARGEST_FP16_SCORE
+        if centred:
+            halved = Scorer(in_registers(_to_fp16(block.query), C), key_rows, scales, 0, block.first_row, scoring)
+            softmax = attend_in_spans(halved, value_rows, start, stop, rule, True, C)
             max_limit = LARGEST_FP16_SCORE  # only a mask's bias can pass it
         else:
             # Loaded anew, or its copy in shared memory would take room in the other branch too.
             query = load_query(block.query_rows, block.first_row, C)
             given = Scorer(in_registers(query, C), block.key_rows, scales, 0, block.first_row, scoring)
             softmax = attend_in_spans(given, value_rows, start, stop, rule, False, C)
-            centre_scores = tl.zeros_like(centre_scores)
-    safe = fits & _stayed_in_range(softmax, block, max_limit, C)
+    safe &= _stayed_in_range(softmax, block, max_limit, C)
     if not C.int8_values:
         safe &= _lost_little(softmax, block, _peak(converted.value_peaks, head, scoring.keys, C) + 1, C)
+    return Attempt(_in_given_units(softmax, converted.frames + head * C.frame_pitch, C), safe, centred)
 
-    out, Centres, Units = (), Frame + C.key_pitch, Frame + C.key_pitch + C.value_pitch
-    for i in tl.static_range(len(softmax.out)):
-        part = softmax.out[i] * _load_vector(Units, softmax.out, i)
-        if C.int8_values:
-            part += softmax.row_sum[:, None] * _load_vector(Centres, softmax.out, i)
-        out = out + (part,)
-    return Softmax(out, softmax.row_sum, softmax.row_max + centre_scores), safe
+
+@triton.jit
+def _handed_over(attempt, block, converted, head, C: tl.constexpr):
+    """The attempt's softmax as the exact step goes on from it, or an empty one; and whether it was safe."""
+    row_max, safe = attempt.softmax.row_max, attempt.safe
+    if C.converted:
+        query = load_query(block.query_rows, block.first_row, C)
+        taken = _centre_scores(query, converted.frames + head * C.frame_pitch, C) * (block.scale * LOG2_E)
+        row_max += tl.where(attempt.centred, taken, 0.0)
+        safe &= largest(taken) < LARGEST_FIXED_MAX
+    softmax = Softmax(attempt.softmax.out, attempt.softmax.row_sum, row_max * LN_2 if C.natural_units else row_max)
+    return kept_if(safe, softmax), safe
 
 
 @triton.jit
@@ -165,23 +189,23 @@ def attention(inputs, converted, Out, layouts, shape, rule, C: tl.constexpr):
         index = tl.cdiv(sequence.queries, C.rows) - 1 - index  # the longest first
     scoring = find_scoring(inputs, rule, sequence, entry, head, shape.heads, C)
     block = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
-    tiles = find_tiles(block, scoring, rule, C)
+    tiles, out_rows = find_tiles(block, scoring, rule, C), per_query(Out, layouts.out, sequence, head)
+    key_head = tl.cast(entry * shape.heads + head, tl.int64) // shape.group
 
-    softmax, done = empty_softmax(C), tiles.inner_start
     if tiles.inner_start < tiles.inner_stop:
         if C.converted:
-            key_head = tl.cast(entry * shape.heads + head, tl.int64) // shape.group
-            tried, safe = _try_converted(block, scoring, tiles, converted, key_head, rule, C)
+            attempt = _try_converted(block, scoring, tiles, converted, key_head, rule, C)
         else:
-            tried, safe = _try_as_given(block, scoring, tiles, rule, C)
-        row_max = tried.row_max * LN_2 if C.natural_units else tried.row_max
-        softmax = kept_if(safe, Softmax(tried.out, tried.row_sum, row_max))
+            attempt = _try_as_given(block, scoring, tiles, rule, C)
+        if attempt.safe & (edge_count(tiles) == 0):
+            store_output(out_rows, attempt.softmax, block, C)
+            return
+        softmax, safe = _handed_over(attempt, block, converted, key_head, C)
         done = tl.where(safe, tiles.inner_stop, tiles.inner_start)
+    else:
+        softmax, done = empty_softmax(C), tiles.inner_start
 
-    if done < tiles.stop:
-        # The queries are loaded anew, so that they hold no registers above.
-        again = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
-        softmax = attend_to_edges(
-            softmax, again, TileRange(tiles.start, tiles.inner_start, done, tiles.stop), scoring, rule, C
-        )
-    store_output(per_query(Out, layouts.out, sequence, head), softmax, block, C)
+    # The queries are loaded anew, so that they hold no registers above.
+    again = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
+    left = TileRange(tiles.start, tiles.inner_start, done, tiles.stop)
+    store_output(out_rows, attend_to_edges(softmax, again, left, scoring, rule, C), block, C)

@@ -53,7 +53,7 @@ def make_plan(problem: Problem, card: Card, tile: Tile, int8_scores: bool, int8_
     }
     whole_keys = problem.keys // tile.keys * tile.keys
     blocks = problem.batch * problem.kv_heads * triton.cdiv(whole_keys, convert.PASS_KEYS.value)
-    return Plan(main, Program(convert.convert, blocks, arguments, {"num_warps": 8, "num_stages": 1}), config)
+    return Plan(main, Program(convert.convert, blocks, arguments, {"num_warps": 4, "num_stages": 1}), config)
 
 
 def _lengths(problem: Problem, plan: Plan) -> Converted:

@@ -18,7 +18,8 @@ from aule_kernels.core.problem import Strides, strides_like
 from aule_kernels.core.prologue import NotFused, Recipe, Stream
 
 MAX_TILE = 2**14
-MAX_CHUNKS = 6
+MAX_CHUNKS = 3
+MAX_WARPS = 16  # on AMD's CDNA, a warp has 64 threads
 WARP_VALUES = 256  # in a chunk
 
 
@@ -87,7 +88,7 @@ def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_tok
         "eps": float(recipe.eps or 0),
         "C": Constant(config),
     }
-    warps = chunk_heads * depth // WARP_VALUES
+    warps = min(chunk_heads * depth // WARP_VALUES, MAX_WARPS)
     return Program(kernel.normalise_and_rotate, batch * tokens, arguments, {"num_warps": warps})
 
 
