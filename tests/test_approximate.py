@@ -20,6 +20,7 @@ from support.contract import (
 import aule_kernels as aule
 from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.approximate import budget, grouping, sparse
+from aule_kernels.backends.triton.approximate.geometry import Geometry
 from aule_kernels.backends.triton.card import card_of
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
@@ -107,56 +108,72 @@ def test_sparse_does_not_hide_a_nan_and_still_places_every_token(target):
 
 @pytest.mark.parametrize("target", [target_param(PORTABLE)])
 @pytest.mark.parametrize("length", [640, 40000])
-def test_the_most_important_blocks_are_chosen_whatever_the_ties(target, length):
+def test_the_most_important_groups_are_chosen_whatever_the_ties(target, length):
     problem = describe(target.moved(inputs(torch.float16, length, length, 8)), Options(), False)
-    geometry = sparse.Geometry.of(problem, 0.7)
-    (_, blocks, leftover, kept, front, *_), card = geometry, card_of(problem.device)
-    importance = torch.stack(
-        [torch.rand(blocks), torch.randint(3, (blocks,)) / 2, torch.zeros(blocks), torch.rand(blocks)]
-    )
-    importance[3, ::2] = -math.nan
-    bias, lists = torch.zeros(4, front), torch.zeros(4, 2 + front // 64 + kept, dtype=torch.int32)
+    geometry, card = Geometry.of(problem, 128, 0.7), card_of(problem.device)
+    groups, leftover, kept, front = geometry.groups, geometry.leftover, geometry.kept, geometry.front
+    importance = torch.stack([torch.randint(top, (groups,), dtype=torch.int32) for top in (2**27, 3, 1, 50)])
+    bias, lists = torch.zeros(4, front), torch.zeros(4, 2 + geometry.mode.listed, dtype=torch.int32)
     importance, bias, lists = (each.to(target.device) for each in (importance, bias, lists))
-    choose = dataclasses.replace(sparse.ranking_programs(problem, geometry, card)[1], blocks=4)
+    choose = dataclasses.replace(sparse.programs(problem, geometry, card).choose, blocks=4)
     choose.load(card, problem.device)(Importance=importance, Bias=bias, Lists=lists)
-    best = importance.cpu().nan_to_num(2).argsort(descending=True, stable=True)[:, :kept].sort(descending=True).values
-    want = torch.tensor([math.log(64)] * blocks + [0] * leftover + [-math.inf] * (front - blocks - leftover))
+    best = importance.cpu().argsort(descending=True, stable=True)[:, :kept].sort(descending=True).values
+    want = torch.tensor([math.log(32)] * groups + [0] * leftover + [-math.inf] * (front - groups - leftover))
     torch.testing.assert_close(bias.cpu(), want.repeat(4, 1).scatter(1, best, -math.inf))
-    assert lists.tolist() == [[front // 64, kept, *range(front // 64), *row] for row in (best + front // 64).tolist()]
+    ahead = front // 32
+    assert lists.tolist() == [[ahead, ahead + kept, *range(ahead), *row] for row in (best + ahead).tolist()]
 
 
-def tiled_reference(tensors, orders, chosen):
-    """Sparse attention on one head, one block of queries at a time, given the grouping and the chosen blocks."""
+@pytest.mark.parametrize("keys", [4096, 4159, 8192, 32760, 104000])
+@pytest.mark.parametrize("sparsity", [0.5, 0.8, 0.9, 0.95])
+def test_no_more_keys_are_exact_than_the_sparsity_leaves(keys, sparsity):
+    problem = describe(inputs(torch.float16, 1, keys, 8), Options(), False)
+    geometry = Geometry.of(problem, 128, sparsity)
+    assert 0 <= keys * (1 - sparsity) + 1e-6 - (geometry.kept * mode.GROUP + geometry.leftover) < 64 + 1e-3
+
+
+def tiled_reference(tensors, orders, chosen, query_block):
+    """Sparse attention on one head, one block of queries at a time, given the grouping and the chosen groups."""
     query, key, value = (t.double()[order] for t, order in zip(tensors, (*orders, orders[1]), strict=True))
-    whole, size, out = len(key) // mode.KEY_BLOCK, mode.KEY_BLOCK, torch.empty_like(value)
-    for index, rows in enumerate(torch.arange(len(query)).split(mode.QUERY_BLOCK)):
+    groups, size, out = len(key) // 64 * 2, mode.GROUP, torch.empty_like(value)
+    for index, rows in enumerate(torch.arange(len(query)).split(query_block)):
         keys, values = key.clone(), value.clone()
-        for block in set(range(whole)) - set(chosen[index].tolist()):
-            for tokens in (keys, values):  # 64 copies of the mean weigh as one pooled token does
-                tokens[block * size :][:size] = tokens[block * size :][:size].mean(0)
+        for group in set(range(groups)) - set(chosen[index].tolist()):
+            for tokens in (keys, values):  # 32 copies of the mean weigh as one summary does
+                tokens[group * size :][:size] = tokens[group * size :][:size].mean(0)
         out[orders[0][rows]] = (query[rows] @ keys.T / 8).softmax(1) @ values
     return out
 
 
 @both_kernels
 def test_routing_and_pooling_match_a_tiled_reference(target, monkeypatch):
-    seen = []
+    seen, query_block = [], target.kernel.list_rows
     monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
     tensors = clustered(torch.float16, 1000, heads=2)
-    got, moved = approximate(target, tensors, sparsity=0.8), target.moved(tensors)
+    got, moved = approximate(target, tensors, sparsity=0.75), target.moved(tensors)
     problem = describe(moved, Options(), False)
     query_orders, (key_order,), _ = (t.cpu() for t in grouping.prepare(problem, card_of(problem.device))(*moved[:2]))
     (lists,) = seen[0].lists.cpu().long()
-    assert lists.shape == (2, 6, 6)
-    assert (lists[..., :3] == torch.tensor([1, 3, 0])).all()  # the front, and a fifth of 15 blocks
-    for head, (order, chosen) in enumerate(zip(query_orders, lists[..., 3:] - 1, strict=True)):
+    assert lists.shape == (2, math.ceil(1000 / query_block), 12)
+    assert (lists[..., :6] == torch.tensor([4, 10, 0, 1, 2, 3])).all()  # the front, and then 6 of the 30 groups
+    for head, (order, chosen) in enumerate(zip(query_orders, lists[..., 6:] - 4, strict=True)):
         own = (tensors.query[0, head], tensors.key[0, 0], tensors.value[0, 0])
         assert order.sort().values.equal(torch.arange(1000))
-        assert error(got[0, head], tiled_reference(own, (order, key_order), chosen)) < 2e-3
-        # The chosen blocks hold nearly as much of the true attention as the best three do.
+        assert error(got[0, head], tiled_reference(own, (order, key_order), chosen, query_block)) < 2e-3
+        # The chosen groups do about as well as the six that hold most of the true attention.
         weights = (own[0].double()[order] @ own[1].double()[key_order].T / 8).softmax(1)[:, :960]
-        mass = torch.stack([rows.sum(0).view(15, 64).sum(1) for rows in weights.split(mode.QUERY_BLOCK)])
-        assert mass.gather(1, chosen).sum() > 0.97 * mass.topk(3).values.sum()
+        mass = torch.stack([rows.sum(0).view(30, 32).sum(1) for rows in weights.split(query_block)])
+        heaviest, want = tiled_reference(own, (order, key_order), mass.topk(6).indices, query_block), exact(tensors)
+        assert error(got[0, head], want[0, head]) < 1.03 * error(heaviest, want[0, head])
+
+
+@both_kernels
+def test_a_token_that_attends_to_itself_keeps_its_own_key(target):
+    tensors = clustered(torch.bfloat16, 1200)
+    loners = torch.arange(5, 1200, 120)
+    own = torch.nn.functional.normalize(torch.randn(len(loners), 64), dim=1).bfloat16() * 14
+    tensors.query[0, 0, loners], tensors.key[0, 0, loners] = own, own
+    assert error(approximate(target, tensors, sparsity=0.75)[:, :, loners], exact(tensors)[:, :, loners]) < 0.02
 
 
 @both_kernels
@@ -209,33 +226,33 @@ def padded_with_text():
 
 
 @both_kernels
-def test_padding_takes_no_share_of_the_kept_blocks(target, monkeypatch):
+def test_padding_takes_no_share_of_the_kept_groups(target, monkeypatch):
     seen = []
     monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
     tensors = padded_with_text()
     got, want = approximate(target, tensors, sparsity=0.8), exact(tensors)
     assert error(got, want) < 0.08
     assert error(got[:, :, :77], want[:, :, :77]) < 0.08
-    masked_blocks, clear_blocks = seen[0].lists[0, 0, :, :2].T
-    assert masked_blocks.max() <= 2  # the front, and the block in which the padding starts
-    assert (masked_blocks + clear_blocks == 1 + 8).all()  # a fifth of 42
+    masked_groups, all_groups = seen[0].lists[0, 0, :, :2].T
+    assert masked_groups.max() <= 4 + 2  # the front, and the pair in which the padding starts
+    assert (all_groups == 4 + 16).all()  # a fifth of 84
 
 
 @both_kernels
 @pytest.mark.sampled("*-cuda")
 def test_max_error_looks_only_at_the_visible_keys(target, monkeypatch):
-    kept, kept_blocks = [], budget.kept_blocks
-    monkeypatch.setattr(budget, "kept_blocks", lambda *given: kept.append(kept_blocks(*given)) or kept[-1])
+    kept, kept_groups = [], budget.kept_groups
+    monkeypatch.setattr(budget, "kept_groups", lambda *given: kept.append(kept_groups(*given)) or kept[-1])
     tensors = padded_with_text()
     assert error(approximate(target, tensors, max_error=0.1, precision="int8"), exact(tensors)) < 0.1
-    assert kept[0] <= 20  # of 42
+    assert kept[0] <= 40  # of 84
 
 
 @both_kernels
 @pytest.mark.parametrize("mask", ["bool", "float16"])
 @pytest.mark.sampled("*-cuda")
 def test_the_first_use_check_passes_under_a_mask(target, mask, monkeypatch):
-    monkeypatch.setattr(grouping, "SAMPLES", 2048)
+    monkeypatch.setattr(grouping, "SAMPLES", 1024)
     probe = Probe("float16", 64, 64, 4133, 4133, mask=mask, sparse=True)
     assert check.errors(target.kernel, probe, torch.device(target.device), aule.Settings(sparsity=0.9))["output"] < 0.5
 
@@ -274,13 +291,13 @@ def test_otherwise_attention_is_exact_and_says_so(backend, queries, training, re
 @pytest.mark.parametrize("precision", ["exact", "int8"])
 @pytest.mark.sampled("int8-*", "*-cuda")
 def test_max_error_gives_each_head_its_own_density(target, precision, monkeypatch):
-    kept, kept_blocks = [], budget.kept_blocks
-    monkeypatch.setattr(budget, "kept_blocks", lambda *given: kept.append(kept_blocks(*given)) or kept[-1])
+    kept, kept_groups = [], budget.kept_groups
+    monkeypatch.setattr(budget, "kept_groups", lambda *given: kept.append(kept_groups(*given)) or kept[-1])
     monkeypatch.setattr(budget, "KEYS_AT_ONCE", 1)
     tensors = easy_and_hard_heads(1100)
     assert errors_by_head(approximate(target, tensors, max_error=0.1, precision=precision), tensors).max() < 0.13
     easy, hard = kept[0].tolist()
-    assert easy <= 8 and hard >= 15  # of 17
+    assert easy <= 16 and hard >= 30  # of 34
 
 
 def test_a_host_keeps_early_steps_and_fragile_layers_exact():

@@ -11,7 +11,8 @@ import sys
 import torch
 import triton
 
-from aule_kernels.backends.triton.approximate import grouping, int8, sparse
+from aule_kernels.backends.triton import HOPPER, PORTABLE
+from aule_kernels.backends.triton.approximate import geometry, grouping, int8, sparse
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.kv_cache import plan as kv_cache_plan
 from aule_kernels.backends.triton.launch import check_parameters
@@ -90,37 +91,26 @@ def hopper_backward_programs():
         yield from ((f"hopper's pass {call}", torch.float32, each) for each in (made.begin, made.finish))
 
 
+def sparse_programs(call, quantised, masked, adaptive=False):
+    for kernel in [PORTABLE] + [HOPPER] * card.is_hopper:
+        layout = geometry.Geometry.of(call, kernel.list_rows, 0.8, quantised, adaptive)._replace(masked=masked)
+        passes = sparse.programs(call, layout, card)
+        yield from ((each.kernel.__name__, call.dtype if each is passes.weigh else torch.float32, each) for each in passes if each)
+        yield f"{kernel.name} {layout}", call.dtype, kernel.dense_programs(geometry.listed(call, layout), card, layout.mode)[0]
+
+
 def approximate_programs():
     call = problem(torch.bfloat16, 128)
-    geometry = sparse.Geometry.of(call, 0.8)
     sample, *stages = (stage[0] for stage in grouping.programs(call, card))
-    weigh, choose = sparse.ranking_programs(call, geometry, card)
-    yield from ((each.kernel.__name__, call.dtype, each) for each in (*stages, weigh))
-    sorters = [
-        each for quantised in (False, True) for each in sparse.sorting_programs(call, geometry, card, quantised) if each
-    ]
-    choose_by_head = sparse.ranking_programs(call, geometry._replace(adaptive=True), card)[1]
-    yield from (
-        ("a pass", torch.float32, each) for each in (sample, choose, choose_by_head, *int8.programs(call), *sorters)
-    )
-    modes = [(int8.quantised(call), Mode(int8=True))]
-    modes += [(sparse.listed(call, geometry, quantised), geometry.mode(quantised)) for quantised in (False, True)]
-    modes += [(int8.quantised(problem(torch.float16, 40, mask="keys")), Mode(int8=True))] * full
-    masked = geometry._replace(masked=True)
-    sorters = sparse.sorting_programs(call, masked, card, True)
-    passes = (sorters.key, sorters.value, *sparse.ranking_programs(call, masked, card))
-    yield from (("a pass under a mask", torch.float32, each) for each in passes)
-    modes += [(sparse.listed(call, masked, quantised), masked.mode(quantised)) for quantised in [True] + [False] * full]
-    for inner, mode in modes:
-        yield (
-            str(mode),
-            call.dtype,
-            plan.forward_program(inner, card, plan.choose_tile("forward", inner, card, mode), mode),
-        )
-        if card.is_hopper:
-            from aule_kernels.backends.triton.hopper.plan import make_plan
-
-            yield f"hopper {mode}", call.dtype, make_plan(inner, card, mode).main
+    yield from ((each.kernel.__name__, call.dtype, each) for each in stages)
+    yield from (("a pass", torch.float32, each) for each in (sample, *int8.programs(call)))
+    for each in [call] + [problem(torch.float16, 40, mask="keys")] * full:
+        for kernel in [PORTABLE] + [HOPPER] * card.is_hopper:
+            yield f"{kernel.name} int8", each.dtype, kernel.dense_programs(int8.quantised(each), card, Mode(int8=True))[0]
+    yield from sparse_programs(call, quantised=False, masked=False)
+    yield from sparse_programs(call, quantised=True, masked=True, adaptive=True)
+    if full:
+        yield from sparse_programs(problem(torch.float16, 40), quantised=True, masked=False)
 
 
 def kv_cache_programs():

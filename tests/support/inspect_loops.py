@@ -13,7 +13,7 @@ from assembly import ceilings, scratch_in_loops
 
 import aule_kernels as aule
 from aule_kernels.backends.triton import PORTABLE, kernels
-from aule_kernels.backends.triton.approximate import sparse
+from aule_kernels.backends.triton.approximate.geometry import Geometry, listed
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.launch import check_parameters
 from aule_kernels.core.problem import Options, Tensors, describe
@@ -56,12 +56,8 @@ def programs():
                 yield name, call, kernel.programs(call, settings)[0]
     for quantised in (False, True) if card.is_amd else ():
         call = problem(BF16, 128)
-        geometry = sparse.Geometry.of(call, 0.8)
-        yield (
-            "sparse",
-            call,
-            PORTABLE.dense_programs(sparse.listed(call, geometry, quantised), card, geometry.mode(quantised))[0],
-        )
+        geometry = Geometry.of(call, PORTABLE.list_rows, 0.8, quantised)
+        yield "sparse", call, PORTABLE.dense_programs(listed(call, geometry), card, geometry.mode)[0]
 
 
 def facts(name, call, program):

@@ -50,6 +50,7 @@ class TritonKernel(Kernel):
 
 class PortableKernel(TritonKernel):
     name = "portable"
+    list_rows = 128  # in a sparse call, the queries that share their keys: a thread block's at most
     max_head_dim = 512
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
@@ -102,10 +103,12 @@ class PortableKernel(TritonKernel):
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
         from aule_kernels.backends.triton.approximate import int8, sparse
+        from aule_kernels.backends.triton.approximate.geometry import Geometry
 
         card, applied = card_of(problem.device), self.approximation(problem, settings).applied
         if "sparse" in applied:
-            return sparse.prepare(self.prepare_dense, problem, card, settings, "int8" in applied)
+            geometry = Geometry.of(problem, self.list_rows, settings.sparsity, "int8" in applied, settings.max_error > 0)
+            return sparse.prepare(self.prepare_dense, problem, card, geometry, settings.max_error)
         if "int8" in applied:
             return int8.prepare(self.prepare_dense, problem, card)
         return self.prepare_dense(problem, card, EXACT)
@@ -120,6 +123,7 @@ class HopperKernel(PortableKernel):
     """For compute capability 9.0. Where its own backward pass does not fit, the portable one follows it."""
 
     name = "hopper"
+    list_rows = 192
     dtypes = HALF_DTYPES
     takes_extras = False
     probe_keys = 1741  # enough that the last round is split, and merged
@@ -132,7 +136,7 @@ class HopperKernel(PortableKernel):
             return [*reasons, f"this Triton's Gluon does not fit ({broken})"]
         from aule_kernels.backends.triton.hopper import plan
 
-        return reasons + plan.refusals(problem)
+        return reasons + plan.refusals(problem, "sparse" in self.approximation(problem, settings).applied)
 
     def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
         from aule_kernels.backends.triton.hopper import plan

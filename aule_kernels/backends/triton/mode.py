@@ -3,47 +3,52 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from aule_kernels.backends.base import Approximation, Result
-from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS
+from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
 
-KEY_BLOCK = 64  # keys that share an int8 scale, and that are kept or pooled together
-QUERY_BLOCK = 192  # queries that share a list of key blocks
-# Importance is judged between small pools, so that a few unusual tokens, such as text among pixels, get a vote.
-QUERY_POOL, KEY_POOL = 32, 16
+KEY_BLOCK = 64  # keys that share an int8 scale in a dense call
+# A sparse call keeps or summarises its keys by the group, two to a block. Queries rank them by the group too, so that
+# a few unusual ones, such as text among pixels, get a vote.
+GROUP = 32
 MAX_HEAD_DIM = 128
 # Below these, the passes before the kernel cost more than they save.
 MIN_INT8_LENGTH = 1024
 MIN_SPARSE_LENGTH = 4096
+ORDER = Pointer(torch.int64, aligned=False)  # as torch sorts
 
 
 class Aids(NamedTuple):
     """The tensors that a mode needs, beside the call's own."""
 
     query_scales: Any = None  # (batch, heads, queries)
-    key_scales: Any = None  # (batch, key heads, key blocks)
-    lists: Any = None  # (batch, heads, query blocks, 2 + listed): two counts, then the key blocks
+    key_scales: Any = None  # (batch, key heads, key blocks), or in a sparse call for each group
+    lists: Any = None  # (batch, heads, query blocks, 2 + listed)
     key_bias: Any = None  # (batch, key heads, keys)
+    out_rows: Any = None  # (batch, heads, queries): where each query's output goes
 
 
 class Mode(NamedTuple):
     """With `int8`, query and key are int8, and come with scales.
 
-    With `listed`, each block of queries visits only the key blocks in its list: first those at the front of
-    the keys, under one row of the mask, and then, unmasked, those at the end of its `listed` places.
-    With `key_bias`, more blocks may follow those at the front, and are visited under that bias.
+    With `listed`, each block of `list_rows` queries visits only the groups of keys in its list, of that many at most.
+    A list starts with two even counts: of the groups that are masked, which come first, and of them all. Those at the
+    front of the keys are under the block's row of the mask. With `key_bias`, others may follow, under that bias.
     """
 
     int8: bool = False
     listed: int = 0
+    list_rows: int = 0
     key_bias: bool = False
 
     @property
     def aids(self) -> Aids:
         """As a kernel's argument."""
-        scales = FLOATS if self.int8 else None
-        return Aids(scales, scales, INTEGERS if self.listed else None, FLOATS if self.key_bias else None)
+        scales, bias = FLOATS if self.int8 else None, FLOATS if self.key_bias else None
+        return Aids(scales, scales, INTEGERS, bias, ORDER) if self.listed else Aids(scales, scales)
 
 
 EXACT, NO_AIDS = Mode(), Aids()

@@ -18,7 +18,7 @@ from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.core.problem import Problem
 
-SAMPLES = 2048
+SAMPLES = 1024
 LABELLED_ROWS = 512  # by one thread block, which reads the leaves once
 
 
@@ -47,7 +47,7 @@ def programs(problem: Problem, card: Card) -> Programs:
 
     def sample(side: Operand) -> Program:
         batch, side_heads, length, width = side.shape
-        tokens = {"Tokens": Pointer(side.dtype, side.aligned), "layout": side.layout, **constants(DIM=width)}
+        tokens = {"Tokens": side.pointer, "layout": side.layout, **constants(DIM=width)}
         arguments = {**tokens, **samples, "Centres": FLOATS, "Order": INTEGERS, "heads": side_heads, "length": length}
         return Program(tree.sample, batch * side_heads * SAMPLES // tree.ROWS.value, arguments, options)
 
@@ -76,7 +76,7 @@ def programs(problem: Problem, card: Card) -> Programs:
 def prepare(problem: Problem, card: Card) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
     """From query and key to the order of each, (batch * heads, length), and a point near the keys' mean.
 
-    Keys with a negative `key_bias` go last, so that padding fills blocks of its own, and leaves the others unmasked.
+    Keys with a negative `key_bias` go last, so that padding fills groups of its own, and leaves the others unmasked.
     """
     device, depth = problem.device, operands_of(problem).query.depth
     samplers, (metric,), splits, (leaves,), labellers = (

@@ -19,9 +19,10 @@ Prepare = Callable[[Problem, Card, Mode], Dense]
 CENTRE_SAMPLES = 512  # any vector near the keys' mean serves as well as the mean
 
 
-def program(source: Operand, target: Strides, scale_stride: int, centred: bool) -> Program:
+def program(source: Operand, target: Strides, scale_stride: int, centred: bool, rows: int = KEY_BLOCK) -> Program:
     return source.program(
         kernels.quantise,
+        rows,
         Centres=FLOATS if centred else None,
         Target=Pointer(torch.int8),
         Scales=FLOATS,

@@ -7,11 +7,8 @@ import torch
 import triton
 
 from aule_kernels.backends.triton.arguments import Layout, Pointer, constants, layout
-from aule_kernels.backends.triton.mode import KEY_BLOCK
 from aule_kernels.backends.triton.program import Program
 from aule_kernels.core.problem import Problem, Strides
-
-ROWS = KEY_BLOCK
 
 
 class Operand(NamedTuple):
@@ -26,15 +23,19 @@ class Operand(NamedTuple):
         return max(int(triton.next_power_of_2(self.shape[3])), 64)
 
     @property
+    def pointer(self) -> Pointer:
+        return Pointer(self.dtype, self.aligned)
+
+    @property
     def layout(self) -> Layout:
         return layout(self.strides, self.dtype)
 
-    def program(self, kernel: Any, rows: int = ROWS, /, **others: Any) -> Program:
+    def program(self, kernel: Any, rows: int, warps: int = 4, /, **others: Any) -> Program:
         """For a kernel that takes this tensor as `Tokens`, with a thread block for each `rows` of them."""
         batch, heads, length, width = self.shape
-        own = {"Tokens": Pointer(self.dtype, self.aligned), "layout": self.layout, "heads": heads, "length": length}
+        own = {"Tokens": self.pointer, "layout": self.layout, "heads": heads, "length": length}
         arguments = own | constants(DIM=width, DEPTH=self.depth, ROWS=rows) | others
-        return Program(kernel, batch * heads * triton.cdiv(length, rows), arguments, {"num_warps": 4})
+        return Program(kernel, batch * heads * triton.cdiv(length, rows), arguments, {"num_warps": warps})
 
 
 class Operands(NamedTuple):

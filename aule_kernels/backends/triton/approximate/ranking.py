@@ -1,115 +1,141 @@
-"""The kernels that find, for each block of queries, the key blocks that it attends to exactly."""
+"""The kernels that find, for each block of queries, the groups of keys that it attends to exactly."""
 
 import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.sparse import ranking
 from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.approximate.kernels import dot
-from aule_kernels.backends.triton.portable.scores import LOG2_E
 
-KEY_BLOCK = tl.constexpr(mode.KEY_BLOCK)
-LOG_BLOCK = tl.constexpr(math.log(mode.KEY_BLOCK))
-CLEAR_BLOCK = tl.constexpr(math.log(mode.KEY_BLOCK) - 1e-5)  # the least, after rounding, if no key has a bias
-CHUNK = tl.constexpr(512)
+GROUP = tl.constexpr(mode.GROUP)
+LOG2_GROUP = tl.constexpr(math.log2(mode.GROUP))
+LOG_GROUP = tl.constexpr(math.log(mode.GROUP))
+CLEAR_GROUP = tl.constexpr(math.log(mode.GROUP) - 1e-5)  # the least, after rounding, if no key has a bias
+OWN_KEY_VOTE = tl.constexpr(ranking.OWN_KEY_VOTE)
+# Importance is a whole number, so that votes add up the same in any order. A group of queries has this much to give.
+FULL_VOTE = tl.constexpr(2.0**22)
+IMPORTANCE_BITS = tl.constexpr(28)
+CHUNK = tl.constexpr(1024)
+
+
+class OwnKeys(NamedTuple):
+    """In self-attention, where query i has key i."""
+
+    scores: Any  # by sorted query
+    query_order: Any
+    groups: Any  # by key
 
 
 @triton.jit
-def _pool_scores(
-    queries, Keys, Bias, first, key_pools, DIM: tl.constexpr, POOLS: tl.constexpr, INTERPRETED: tl.constexpr
-):
-    pools, columns = first + tl.arange(0, POOLS), tl.arange(0, queries.shape[1])[None, :]
-    keys = tl.load(Keys + pools[:, None] * DIM + columns, (pools < key_pools)[:, None] & (columns < DIM), 0.0)
-    scores = dot(queries, keys.T, None, INTERPRETED)
-    if Bias is not None:
-        scores += tl.load(Bias + pools, pools < key_pools, 0.0)[None, :] * LOG2_E
-    return tl.where((pools < key_pools)[None, :], scores, -float("inf"))
+def _load_groups(Means, Priors, first, groups, KEYS: tl.constexpr, DEPTH: tl.constexpr):
+    own = first + tl.arange(0, KEYS)
+    means = tl.load(Means + own[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :], (own < groups)[:, None], 0.0)
+    return means, tl.load(Priors + own, own < groups, -float("inf"))
+
+
+@triton.jit
+def _whole(shares):
+    """NaN counts for nothing. The limit is for scores so large that two passes round them differently."""
+    return tl.where(shares > 0, tl.minimum(shares, 8 * FULL_VOTE), 0.0).to(tl.int32)
 
 
 @triton.jit
 def weigh(
-    QueryPools, KeyPools, PoolBias, Importance, group, query_pools, key_pools, blocks, scale,
-    DIM: tl.constexpr, DEPTH: tl.constexpr, BLOCKS: tl.constexpr,
-    PER_QUERY_BLOCK: tl.constexpr, PER_KEY_BLOCK: tl.constexpr, INTERPRETED: tl.constexpr,
+    QueryMeans, KeyMeans, Priors, own_keys, Importance, group, queries, groups, scale, has_own_keys,
+    DEPTH: tl.constexpr, BLOCKS: tl.constexpr, PER_BLOCK: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
-    """For `BLOCKS` blocks of queries, the attention that their pools pay to each key block's. `scale` is in base 2."""
-    SLOTS: tl.constexpr = 8  # rows for each block of queries: its pools, padded to a power of two
-    POOLS: tl.constexpr = 64  # of keys, at a time
-    tl.static_assert(PER_QUERY_BLOCK <= SLOTS)
-    query_blocks = tl.cdiv(query_pools, PER_QUERY_BLOCK)
-    head = (tl.program_id(0) // tl.cdiv(query_blocks, BLOCKS)).to(tl.int64)
-    first_block = tl.program_id(0) % tl.cdiv(query_blocks, BLOCKS) * BLOCKS
-    slots, columns = tl.arange(0, BLOCKS * SLOTS), tl.arange(0, DEPTH)[None, :]
-    pools = (first_block + slots // SLOTS) * PER_QUERY_BLOCK + slots % SLOTS
-    real = (slots % SLOTS < PER_QUERY_BLOCK) & (pools < query_pools)
-    Queries = QueryPools + (head * query_pools + pools[:, None]) * DIM + columns
-    queries = (tl.load(Queries, real[:, None] & (columns < DIM), 0.0) * scale).to(tl.bfloat16)
-    Keys = KeyPools + head // group * key_pools * DIM
-    if PoolBias is not None:
-        PoolBias += head // group * key_pools
+    """For `BLOCKS` blocks of queries, the attention that the means of their groups pay to those of the keys' groups.
 
-    row_max, row_sum = tl.full([BLOCKS * SLOTS], -float("inf"), tl.float32), tl.zeros([BLOCKS * SLOTS], tl.float32)
-    for first in range(0, key_pools, POOLS):
-        scores = _pool_scores(queries, Keys, PoolBias, first, key_pools, DIM, POOLS, INTERPRETED)
+    Means hide an unusual token that attends mostly to itself. So each query also votes for the group of its own key,
+    with that key's likely share of its attention. `scale` gives scores in base 2.
+    """
+    SLOTS: tl.constexpr = 4 if PER_BLOCK <= 4 else 8  # rows for each block of queries: its groups, padded
+    KEYS: tl.constexpr = 64  # groups at a time
+    tl.static_assert(PER_BLOCK <= SLOTS)
+    query_groups = tl.cdiv(queries, GROUP)
+    blocks = tl.cdiv(query_groups, PER_BLOCK)
+    head = (tl.program_id(0) // tl.cdiv(blocks, BLOCKS)).to(tl.int64)
+    first_block, slots = tl.program_id(0) % tl.cdiv(blocks, BLOCKS) * BLOCKS, tl.arange(0, BLOCKS * SLOTS)
+    slot_blocks = first_block + slots % BLOCKS
+    slot_groups = slot_blocks * PER_BLOCK + slots // BLOCKS
+    real = (slots // BLOCKS < PER_BLOCK) & (slot_groups < query_groups)
+    QueryMeans += (head * query_groups + slot_groups[:, None]) * DEPTH + tl.arange(0, DEPTH)[None, :]
+    means = (tl.load(QueryMeans, real[:, None], 0.0) * scale).to(tl.bfloat16)
+    KeyMeans, Priors = KeyMeans + head // group * groups * DEPTH, Priors + head // group * groups
+    Importance += head * blocks * groups
+
+    row_max, row_sum = tl.full([BLOCKS * SLOTS], -1e30, tl.float32), tl.zeros([BLOCKS * SLOTS], tl.float32)
+    for first in range(0, groups, KEYS):
+        keys, priors = _load_groups(KeyMeans, Priors, first, groups, KEYS, DEPTH)
+        scores = dot(means, keys.T, None, INTERPRETED) + priors[None, :]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(tl.exp2(scores - new_max[:, None]), 1)
         row_max = new_max
 
-    factors, rows = tl.where(real, 1 / row_sum, 0.0), first_block + tl.arange(0, BLOCKS)[:, None]
-    for first in range(0, blocks * PER_KEY_BLOCK, POOLS):
-        scores = _pool_scores(queries, Keys, PoolBias, first, key_pools, DIM, POOLS, INTERPRETED)
-        shares = tl.exp2(scores - row_max[:, None]) * factors[:, None]
-        shares = tl.sum(shares.reshape(BLOCKS * SLOTS, POOLS // PER_KEY_BLOCK, PER_KEY_BLOCK), 2)
-        shares = tl.sum(shares.reshape(BLOCKS, SLOTS, POOLS // PER_KEY_BLOCK), 1)
-        own = first // PER_KEY_BLOCK + tl.arange(0, POOLS // PER_KEY_BLOCK)[None, :]
-        tl.store(
-            Importance + (head * query_blocks + rows) * blocks + own, shares, (rows < query_blocks) & (own < blocks)
-        )
+    # Transposed, a block's slots lie in one thread, and their sum takes no exchange.
+    factors, lists = tl.where(real, FULL_VOTE / row_sum, 0.0), first_block + tl.arange(0, BLOCKS)[None, :]
+    for first in range(0, groups, KEYS):
+        keys, priors = _load_groups(KeyMeans, Priors, first, groups, KEYS, DEPTH)
+        scores = dot(keys, means.T, None, INTERPRETED) + priors[:, None]
+        shares = tl.sum((tl.exp2(scores - row_max[None, :]) * factors[None, :]).reshape(KEYS, SLOTS, BLOCKS), 1)
+        own = first + tl.arange(0, KEYS)[:, None]
+        tl.store(Importance + lists * groups + own, _whole(shares), (lists < blocks) & (own < groups))
+
+    if has_own_keys:
+        tl.debug_barrier()
+        voters = slot_groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        votes = real[:, None] & (voters < queries)
+        tokens = tl.load(own_keys.query_order + head * queries + voters, votes, 0)
+        own_groups = tl.load(own_keys.groups + head // group * queries + tokens)
+        votes &= own_groups < groups  # the other keys are exact anyway
+        own_scores = tl.load(own_keys.scores + head * queries + voters, votes, 0.0) * scale
+        own_scores += tl.load(Priors + own_groups, votes, 0.0) - LOG2_GROUP
+        own_shares = OWN_KEY_VOTE * FULL_VOTE / (1 + row_sum[:, None] * tl.exp2(row_max[:, None] - own_scores))
+        tl.atomic_add(Importance + slot_blocks[:, None] * groups + own_groups, _whole(own_shares), votes, sem="relaxed")
 
 
 @triton.jit
-def _ranks(Importance, start, blocks):
-    """The bits of a float that is not negative are in its order. So is a NaN's, less its sign."""
+def _load_chunk(Importance, start, groups):
     own = start + tl.arange(0, CHUNK)
-    bits = tl.load(Importance + own, own < blocks, 0.0).to(tl.int32, bitcast=True)
-    return tl.where(own < blocks, bits & 0x7FFFFFFF, -1)
+    return tl.load(Importance + own, own < groups, -1)
 
 
 @triton.jit
-def choose(
-    Importance, KeyBias, Bias, Lists, Needed, group, query_blocks, listed, blocks, leftover, kept, front, front_blocks
-):
-    """For one block of queries, its list of key blocks and the bias of the front's tokens."""
-    row = tl.program_id(0).to(tl.int64)
-    Importance, Bias, Lists = Importance + row * blocks, Bias + row * front, Lists + row * (2 + listed)
+def choose(Importance, KeyBias, Bias, Lists, Needed, group, query_blocks, listed, groups, leftover, kept, front):
+    """For one block of queries, its list of groups and the bias of the front's tokens."""
+    row, front_groups = tl.program_id(0).to(tl.int64), front // GROUP
+    Importance, Bias, Lists = Importance + row * groups, Bias + row * front, Lists + row * (2 + listed)
     if Needed is not None:
-        kept = tl.maximum(tl.load(Needed + row // query_blocks), kept)
+        kept = tl.minimum(tl.maximum(tl.load(Needed + row // query_blocks) + 1 & -2, kept), groups)
     # The least importance that is kept, a bit at a time: much less work than a sort.
-    least, above, resident = blocks * 0, blocks * 0, _ranks(Importance, 0, blocks)
-    for place in range(31):
-        guess = least | 2**30 >> place
+    least, above, resident = groups * 0, groups * 0, _load_chunk(Importance, 0, groups)
+    for place in range(IMPORTANCE_BITS):
+        guess = least | 2 ** (IMPORTANCE_BITS - 1) >> place
         count = tl.sum((resident >= guess).to(tl.int32))
-        for start in range(CHUNK, blocks, CHUNK):
-            count += tl.sum((_ranks(Importance, start, blocks) >= guess).to(tl.int32))
+        for start in range(CHUNK, groups, CHUNK):
+            count += tl.sum((_load_chunk(Importance, start, groups) >= guess).to(tl.int32))
         least, above = tl.where(count >= kept, guess, least), tl.where(count >= kept, above, count)
 
-    masked_count, clear_count, ties_left = front_blocks, front_blocks * 0, kept - above
+    # Masked groups fill the list from its start, and clear ones from its end.
+    masked_count, first_clear, ties_left = front_groups, front_groups + kept, kept - above
     for start in range(0, front, CHUNK):
-        own, ranks = start + tl.arange(0, CHUNK), _ranks(Importance, start, blocks)
-        ties = (ranks == least).to(tl.int32)
-        chosen = (ranks > least) | ((ties != 0) & (tl.cumsum(ties, 0) <= ties_left))
-        tl.store(Lists + 2 + own, own, own < front_blocks)
+        own, importance = start + tl.arange(0, CHUNK), _load_chunk(Importance, start, groups)
+        ties = (importance == least).to(tl.int32)
+        chosen = (importance > least) | ((ties != 0) & (tl.cumsum(ties, 0) <= ties_left))
+        tl.store(Lists + 2 + own, own, own < front_groups)
         if KeyBias is None:
-            bias = tl.where(own >= blocks + leftover, -float("inf"), tl.where(own < blocks, LOG_BLOCK, 0.0))
+            bias = tl.where(own >= groups + leftover, -float("inf"), tl.where(own < groups, LOG_GROUP, 0.0))
             clear = chosen
         else:
-            bias = tl.load(KeyBias + row // query_blocks // group * (front + blocks * KEY_BLOCK) + own, own < front)
-            clear = chosen & (bias >= CLEAR_BLOCK)
+            bias = tl.load(KeyBias + row // query_blocks // group * (front + groups * GROUP) + own, own < front)
+            clear = chosen & (bias >= CLEAR_GROUP)
             masked = chosen & ~clear
-            tl.store(Lists + 1 + masked_count + tl.cumsum(masked.to(tl.int32), 0), front_blocks + own, masked)
+            tl.store(Lists + 1 + masked_count + tl.cumsum(masked.to(tl.int32), 0), front_groups + own, masked)
             masked_count += tl.sum(masked.to(tl.int32))
-        tl.store(Lists + 2 + listed - clear_count - tl.cumsum(clear.to(tl.int32), 0), front_blocks + own, clear)
+        tl.store(Lists + 2 + first_clear - tl.cumsum(clear.to(tl.int32), 0), front_groups + own, clear)
         tl.store(Bias + own, tl.where(chosen, -float("inf"), bias), own < front)
-        clear_count, ties_left = clear_count + tl.sum(clear.to(tl.int32)), ties_left - tl.sum(ties)
-    tl.store(Lists + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, masked_count, clear_count))
+        first_clear, ties_left = first_clear - tl.sum(clear.to(tl.int32)), ties_left - tl.sum(ties)
+    tl.store(Lists + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, masked_count + 1 & -2, front_groups + kept))

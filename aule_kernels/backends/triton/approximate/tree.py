@@ -15,10 +15,11 @@ from aule_kernels.backends.triton.approximate.kernels import dot, find_head, loa
 ROWS = tl.constexpr(128)
 VECTOR_ROWS = tl.constexpr(16)  # the fewest that a product takes
 TWIG = tl.constexpr(128)  # samples in a node that one thread block finishes by itself
-TWIG_LEVELS = tl.constexpr(3)
+TWIG_LEVELS = tl.constexpr(4)
 POWER_ITERATIONS = tl.constexpr(4)
 TWIG_ITERATIONS = tl.constexpr(6)
 MEDIAN_BITS = tl.constexpr(12)
+GOLDEN_STEP = tl.constexpr(40503)  # of 2^16: its multiples spread most evenly
 
 
 @triton.jit
@@ -53,12 +54,15 @@ def sample(
     Tokens, Samples, Centres, Order, layout, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, SAMPLES: tl.constexpr,
 ):  # fmt: skip
-    """Evenly spaced tokens, less the mean of a few, so that bfloat16 holds them well."""
+    """Tokens from all along the head, less the mean of a few, so that bfloat16 holds them well.
+
+    An even step would fall in with the width of a picture, and find only a few of its columns.
+    """
     head, part = tl.program_id(0) // (SAMPLES // ROWS), tl.program_id(0) % (SAMPLES // ROWS)
     Head, columns = find_head(Tokens, layout, head, heads), tl.arange(0, DEPTH)
     few, slots = tl.arange(0, ROWS).to(tl.int64) * length // ROWS, part * ROWS + tl.arange(0, ROWS)
     centre = tl.sum(load_rows(Head, layout, few, few < length, DIM, DEPTH).to(tl.float32), 0) / ROWS
-    rows = slots.to(tl.int64) * length // SAMPLES
+    rows = (slots * 2**16 + (slots * GOLDEN_STEP & 0xFFFF)).to(tl.int64) * length // (SAMPLES * 2**16)
     centred = load_rows(Head, layout, rows, rows < length, DIM, DEPTH).to(tl.float32) - centre[None, :]
     first = head.to(tl.int64) * SAMPLES
     tl.store(Samples + (first + slots[:, None]) * DEPTH + columns[None, :], centred.to(tl.bfloat16))

@@ -23,8 +23,9 @@ class Config:
     int8: bool = False
     masked: bool = False  # each block of queries then has a list of the tiles to visit
     mask_rows: bool = False  # the mask differs from query to query
-    mask_blocks: bool = False  # it has one row for each block of queries, and covers only the first tiles
+    sparse: bool = False  # a tile is two listed groups. The mask has a row for each block, and covers the first tiles
     key_bias: bool = False  # a row that all blocks share covers the other tiles
+    value_dim: int = 0  # in a sparse call. Otherwise TMA keeps to it
     trains: bool = False
 
     @property
@@ -43,6 +44,7 @@ class BackwardConfig:
 class Layouts(NamedTuple):
     mask: Layout | None
     lists: Layout | None
+    out: Layout | None  # where the output is scattered, and so leaves without TMA
 
 
 class Shape(NamedTuple):

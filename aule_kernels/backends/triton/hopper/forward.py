@@ -18,11 +18,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.hopper import config
 from aule_kernels.backends.triton.hopper.jobs import TileOrder, find_job, job_count, order_tiles, tile_at
 from aule_kernels.backends.triton.hopper.layouts import operand_layout, product_layout
 from aule_kernels.backends.triton.hopper.softmax import (
     LARGEST_SUM,
+    LOWEST_MAX,
     NEG_INF,
     fixed_max_weights,
     lane_sums,
@@ -41,6 +43,7 @@ from aule_kernels.backends.triton.hopper.sync import (
     advance,
     any_above,
     fill,
+    gather,
     make_ring,
     prefetch,
     release,
@@ -49,6 +52,7 @@ from aule_kernels.backends.triton.hopper.sync import (
 )
 
 ROWS = gl.constexpr(config.ROWS)
+GROUP = gl.constexpr(mode.GROUP)
 
 
 class Rings(NamedTuple):
@@ -89,23 +93,31 @@ class State(NamedTuple):
 
 
 @gluon.jit
+def _fetch(ring, cursor, source, batch, head, tile, column, C: gl.constexpr):
+    if C.sparse:
+        return gather(ring, cursor, source, batch, head, tile)
+    else:
+        return fill(ring, cursor, source, batch, head, tile * C.keys, column)
+
+
+@gluon.jit
 def _producer(rings, Q, K, V, Lists, list_layout, shape, schedule, C: gl.constexpr):
     query_at, key_at, value_at = start(), start(), start()
     for index in range(job_count(shape, schedule)):
         job = find_job(index, shape, schedule, C)
         order = order_tiles(job, Lists, list_layout, shape, C)
         kv_head = job.head // shape.group
-        row = tile_at(order, 0, shape, C) * C.keys
-        key_at = fill(rings.key, key_at, K, job.batch, kv_head, row, 0)
+        tile = tile_at(order, 0, shape, C)
+        key_at = _fetch(rings.key, key_at, K, job.batch, kv_head, tile, 0, C)
         for consumer in gl.static_range(C.consumers):
             query_at = fill(rings.query, query_at, Q, job.batch, job.head, job.block * C.rows + consumer * ROWS, 0)
         # In the order of use: a tile's keys go with the values of the tile before.
         for step in range(1, order.steps):
-            next_row = tile_at(order, step, shape, C) * C.keys
-            key_at = fill(rings.key, key_at, K, job.batch, kv_head, next_row, 0)
-            value_at = fill(rings.value, value_at, V, job.batch, kv_head, row, job.first_column)
-            row = next_row
-        value_at = fill(rings.value, value_at, V, job.batch, kv_head, row, job.first_column)
+            next_tile = tile_at(order, step, shape, C)
+            key_at = _fetch(rings.key, key_at, K, job.batch, kv_head, next_tile, 0, C)
+            value_at = _fetch(rings.value, value_at, V, job.batch, kv_head, tile, job.first_column, C)
+            tile = next_tile
+        value_at = _fetch(rings.value, value_at, V, job.batch, kv_head, tile, job.first_column, C)
 
 
 @gluon.jit
@@ -123,23 +135,43 @@ def _floats(products):
 
 
 @gluon.jit
+def _by_group(pair, C: gl.constexpr):
+    """For each of a tile's keys, its group's one of the pair."""
+    return gl.where(gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))) < GROUP, pair[0], pair[1])
+
+
+@gluon.jit
 def _key_scale(block, step, shape, C: gl.constexpr):
     if C.int8:
-        return gl.load(block.key_scales + tile_at(block.order, gl.minimum(step, block.order.steps - 1), shape, C))
+        tile = tile_at(block.order, gl.minimum(step, block.order.steps - 1), shape, C)
+        if C.sparse:
+            return gl.load(block.key_scales + tile[0]), gl.load(block.key_scales + tile[1])
+        else:
+            return gl.load(block.key_scales + tile)
     else:
         return 1.0
 
 
 @gluon.jit
+def _scale(block, key_scale, C: gl.constexpr):
+    """From a tile's products to its scores."""
+    if C.int8:
+        return block.scale * (_by_group(key_scale, C)[None, :] if C.sparse else key_scale)
+    else:
+        return block.scale
+
+
+@gluon.jit
 def _find_edge(block, step, shape, C: gl.constexpr):
     """What `_masked` needs, loaded before the products: a tile's one row of bias, or else its first key."""
-    if C.mask_blocks:
-        first_key, row = step * C.keys, block.mask
+    if C.sparse:
+        keys, first_key, row = gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))), step * C.keys, block.mask
         if C.key_bias:
-            first_key = tile_at(block.order, step, shape, C) * C.keys
             if first_key >= block.mask_row_stride:
                 row = block.key_bias
-        return gl.load(row + first_key + gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))))
+            return gl.load(row + _by_group(tile_at(block.order, step, shape, C), C) * GROUP + keys % GROUP)
+        else:
+            return gl.load(row + first_key + keys)
     else:
         return tile_at(block.order, step, shape, C) * C.keys
 
@@ -166,7 +198,7 @@ def _hide(scores, block, first_key, shape, C: gl.constexpr):
 
 @gluon.jit
 def _masked(scores, block, edge, shape, C: gl.constexpr):
-    if C.mask_blocks:
+    if C.sparse:
         return scores + edge[None, :]
     else:
         return _hide(scores, block, edge, shape, C)
@@ -174,7 +206,8 @@ def _masked(scores, block, edge, shape, C: gl.constexpr):
 
 @gluon.jit
 def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.constexpr, C: gl.constexpr):
-    """One tile. An EDGE needs masking, and so takes the online softmax."""
+    """One tile. An EDGE needs masking, and takes the online softmax unless its mask is a sparse call's bias."""
+    ONLINE: gl.constexpr = EDGE and not C.sparse
     if EDGE:
         edge = _find_edge(block, step, shape, C)
     last_weights = unpack(state.weights, rings.value.tiles, operand_layout(C.width))
@@ -182,21 +215,21 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
     value = acquire(rings.value, state.value_at)
     products = _products(query, key, C, True)
     out = warpgroup_mma(last_weights, value, state.out, is_async=True)
-    scale = block.scale * state.key_scale if C.int8 else block.scale
+    scale = _scale(block, state.key_scale, C)
     next_key_scale = _key_scale(block, step + 1, shape, C)  # a tile ahead, or the products would wait for it
 
     products = _floats(warpgroup_mma_wait(1, deps=[products]))
     row_max, row_sums = state.row_max, state.row_sums
-    if EDGE:
+    if ONLINE:
         weights, row_max, rescale = online_weights(_masked(products * scale, block, edge, shape, C), row_max)
     else:
-        weights = fixed_max_weights(products, scale, row_max)
+        weights = fixed_max_weights(products, scale, row_max, edge if EDGE else None)
     sums = lane_sums(weights)
-    if not EDGE:
+    if not ONLINE:
         overflowed = any_above(sums, weight_limit(value.dtype, C.trains), ME)
 
     out, last_weights = warpgroup_mma_wait(0, deps=[out, last_weights])
-    if EDGE:
+    if ONLINE:
         out *= per_row(rescale, out)
         row_sums *= per_row(rescale, row_sums)
     elif overflowed:
@@ -205,7 +238,10 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
         if value.dtype == gl.float16 or C.trains:
             redo = any_above(sums + per_row(too_coarse(row_max), sums), LARGEST_SUM, ME)
         if redo:
-            weights, row_max, rescale = online_weights(_floats(_products(query, key, C, False)) * scale, row_max)
+            scores = _floats(_products(query, key, C, False)) * scale
+            if EDGE:
+                scores = _masked(scores, block, _find_edge(block, step, shape, C), shape, C)
+            weights, row_max, rescale = online_weights(scores, row_max)
             sums = lane_sums(weights)
         else:
             row_max, rescale = raise_max(sums, row_max)
@@ -226,7 +262,7 @@ def _find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.
     mask, mask_row_stride, key_scales, key_bias = 0, 0, 0, 0
     if C.masked:
         mask, mask_row_stride = Mask + (job.batch * layouts.mask.batch + job.head * layouts.mask.head), layouts.mask.row
-        if C.mask_blocks:
+        if C.sparse:
             mask += job.block * mask_row_stride
             prefetch(mask, mask_row_stride.to(gl.int32) if C.key_bias else order.edges * C.keys)
         if C.key_bias:
@@ -237,7 +273,7 @@ def _find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.
         scale = (
             gl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None] * scale
         )
-        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, C.keys)
+        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, GROUP if C.sparse else C.keys)
     return Block(first_row, order, scale, key_scales, mask, mask_row_stride, key_bias)
 
 
@@ -253,14 +289,29 @@ def _leave_part(Parts, part, out, row_sum, row_max, ME: gl.constexpr, C: gl.cons
 
 
 @gluon.jit
-def _store_output(outputs, slot, job, first_row, out, row_sum, row_max, shape, C: gl.constexpr):
+def _scatter(staging, Out, layout, Targets, job, first_row, shape, C: gl.constexpr):
+    """Each row goes back to where its query was before the sort, 16 bytes from each thread."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // C.width, C.width // 8], [4, 1], [1, 0])
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    columns = gl.arange(0, C.width, gl.SliceLayout(0, LAYOUT))[None, :]
+    flat_head, inside = (job.batch * shape.heads + job.head).to(gl.int64), rows < shape.queries
+    targets = gl.load(Targets + flat_head * shape.queries + rows, inside, 0)[:, None]
+    Rows = Out + (job.batch * layout.batch + job.head * layout.head) + targets * layout.row
+    gl.store(Rows + columns, staging.reshape([ROWS, C.width]).load(LAYOUT), inside[:, None] & (columns < C.value_dim))
+
+
+@gluon.jit
+def _store_output(outputs, slot, job, first_row, out, row_sum, row_max, aids, layouts, shape, C: gl.constexpr):
     staging = outputs.staging.index(slot)
     if C.width < C.depth:
         staging = staging.slice(0, C.width, 3)
     out *= gl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
-    staging.store(out.to(outputs.out.dtype).reshape(staging.shape))
+    staging.store(out.to(staging.dtype).reshape(staging.shape))
     fence_async_shared()
-    tma_store(outputs.out, [job.batch, job.head, first_row, job.first_column], staging)
+    if C.sparse:
+        _scatter(staging, outputs.out, layouts.out, aids.out_rows, job, first_row, shape, C)
+    else:
+        tma_store(outputs.out, [job.batch, job.head, first_row, job.first_column], staging)
     if outputs.lse is not None:
         flat_head = (job.batch * shape.heads + job.head).to(gl.int64)
         rows = first_row + gl.arange(0, ROWS, row_sum.type.layout)
@@ -289,13 +340,13 @@ def _consumer(rings, outputs, Mask, aids, layouts, shape, schedule, scale, ME: g
             release(rings.query, advance(rings.query.tiles, query_at, (C.query_stages - 1) * C.consumers), index > 0)
         products = _floats(warpgroup_mma_wait(0, deps=[products]))
         release(rings.key, key_at)
-        scores = _masked(products * (block.scale * first_key_scale), block, first_edge, shape, C)
-        no_max = gl.full([ROWS], NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout))
+        scores = _masked(products * _scale(block, first_key_scale, C), block, first_edge, shape, C)
+        no_max = gl.full([ROWS], LOWEST_MAX if C.sparse else NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout))
         weights, first_max, _ = online_weights(scores, no_max)
 
         state = State(
             out=gl.zeros([ROWS, C.width], gl.float32, out_layout),
-            weights=pack(weights, outputs.out.dtype),
+            weights=pack(weights, rings.value.tiles.dtype),
             row_sums=lane_sums(weights),
             row_max=first_max,
             key_at=advance(rings.key.tiles, key_at),
@@ -319,9 +370,8 @@ def _consumer(rings, outputs, Mask, aids, layouts, shape, schedule, scale, ME: g
         if job.part >= 0:
             _leave_part(outputs.parts, job.part, out, row_sum, row_max, ME, C)
         else:
-            _store_output(
-                outputs, ME if C.int8 else query_at.slot, job, block.first_row, out, row_sum, row_max, shape, C
-            )
+            slot = ME if C.int8 else query_at.slot
+            _store_output(outputs, slot, job, block.first_row, out, row_sum, row_max, aids, layouts, shape, C)
         if C.query_stages == 1:
             tma.store_wait(0)
             release(rings.query, query_at)
@@ -334,12 +384,12 @@ def _consumer(rings, outputs, Mask, aids, layouts, shape, schedule, scale, ME: g
 def attention(Q, K, V, Out, Lse, Parts, Mask, aids, layouts, shape, schedule, scale, C: gl.constexpr):
     rings = Rings(
         make_ring(Q, C.query_stages * C.consumers, 1),
-        make_ring(K, C.key_stages, C.consumers),
-        make_ring(V, C.value_stages, C.consumers),
+        make_ring(K, C.key_stages, C.consumers, [C.keys, C.depth]),
+        make_ring(V, C.value_stages, C.consumers, [C.keys, C.width]),
     )
     # The output leaves from its query's slot, unless that is int8 and too small.
     if C.int8:
-        staging = gl.allocate_shared_memory(Out.dtype, [C.consumers, 1, 1, ROWS, C.width], Out.layout)
+        staging = gl.allocate_shared_memory(V.dtype, [C.consumers, 1, 1, ROWS, C.width], V.layout)
     else:
         staging = rings.query.tiles
     fence_async_shared()

@@ -20,12 +20,12 @@ from aule_kernels.backends.triton.arguments import (
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.hopper import forward, passes
 from aule_kernels.backends.triton.hopper.config import ROWS, Config, Layouts, Schedule, Shape
-from aule_kernels.backends.triton.hopper.operands import descriptor
+from aule_kernels.backends.triton.hopper.operands import SWIZZLE_BYTES, descriptor
 from aule_kernels.backends.triton.memory import allocator, lse_allocator, scratch_allocator
-from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
+from aule_kernels.backends.triton.mode import EXACT, GROUP, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.backends.triton.triton_private import gluon_source_type
-from aule_kernels.core.problem import Problem, Tensors
+from aule_kernels.core.problem import Problem, Strides, Tensors
 
 gluon_source_type()  # without it this module must not import, so that the kernel steps aside
 
@@ -62,15 +62,21 @@ class Plan(NamedTuple):
 def _descriptors(problem: Problem, config: Config) -> dict[str, Descriptor]:
     per_key = (problem.batch, problem.kv_heads, problem.keys)
     scored = torch.int8 if config.int8 else problem.dtype
+
+    def of_keys(width: int, strides: Strides, columns: int, dtype: torch.dtype) -> Descriptor:
+        block = (GROUP, min(columns, SWIZZLE_BYTES // dtype.itemsize)) if config.sparse else (config.keys, columns)
+        return descriptor((*per_key, width), strides, *block, dtype)
+
     return {
         "Q": descriptor((*problem.out_shape[:3], problem.head_dim), problem.query_strides, ROWS, config.depth, scored),
-        "K": descriptor((*per_key, problem.head_dim), problem.key_strides, config.keys, config.depth, scored),
-        "V": descriptor((*per_key, problem.value_dim), problem.value_strides, config.keys, config.width, problem.dtype),
+        "K": of_keys(problem.head_dim, problem.key_strides, config.depth, scored),
+        "V": of_keys(problem.value_dim, problem.value_strides, config.width, problem.dtype),
         "Out": descriptor(problem.out_shape, problem.out_strides, ROWS, config.width, problem.dtype),
     }
 
 
-def refusals(problem: Problem) -> list[str]:
+def refusals(problem: Problem, is_sparse: bool = False) -> list[str]:
+    """A sparse call brings a mask of its own making."""
     reasons = []
     if problem.head_dim % 8 or problem.value_dim % 8:
         reasons.append("head_dim is not a multiple of 8")
@@ -79,7 +85,7 @@ def refusals(problem: Problem) -> list[str]:
         for each in _descriptors(problem, CONFIGS[64]).values()
     ):
         reasons.append("TMA needs rows that are dense and aligned to 16 bytes")
-    if problem.mask and problem.mask.strides[3] != 1 and problem.keys > 1:
+    if problem.mask and problem.mask.strides[3] != 1 and problem.keys > 1 and not is_sparse:
         reasons.append("the mask is not dense along the keys")
     if problem.causal and problem.mask:
         reasons.append("it takes a mask or causality, not both")
@@ -98,7 +104,9 @@ def choose_config(problem: Problem, mode: Mode = EXACT) -> Config:
         trains=problem.needs_grad,
     )
     if mode != EXACT or (96 < problem.head_dim <= depth == 128 and not problem.mask):
-        config = dataclasses.replace(config, **TALL, mask_blocks=mode.listed > 0, key_bias=mode.key_bias)
+        config = dataclasses.replace(config, **TALL, sparse=mode.listed > 0, key_bias=mode.key_bias)
+    if mode.listed:
+        config = dataclasses.replace(config, value_dim=problem.value_dim)
     if problem.mask and not mode.listed:  # a tile of the mask takes registers too
         config = dataclasses.replace(
             config, consumers=2, query_in_registers=config.query_in_registers and not mask_rows
@@ -178,11 +186,17 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
     }
     for_main = {
         **_descriptors(problem, config),
-        "Mask": problem.mask and Pointer(problem.mask.dtype, aligned=config.mask_blocks),
+        "Mask": problem.mask and Pointer(problem.mask.dtype, aligned=config.sparse),
         "aids": mode.aids._replace(lists=problem.mask and INTEGERS),
-        "layouts": Layouts(_mask_layout(problem, vectors=config.mask_blocks), _list_layout(problem, shape)),
+        "layouts": Layouts(
+            _mask_layout(problem, vectors=config.sparse),
+            _list_layout(problem, shape),
+            layout(problem.out_strides, problem.dtype) if config.sparse else None,
+        ),
         "scale": float(problem.scale),
     }
+    if config.sparse:
+        for_main["Out"] = Pointer(problem.dtype)
     for_merge = {
         "Out": Pointer(problem.dtype),
         "out_layout": layout(problem.out_strides, problem.dtype),

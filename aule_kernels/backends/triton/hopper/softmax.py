@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 LOG2_E = gl.constexpr(1.4426950408889634)
 NEG_INF = gl.constexpr(float("-inf"))
 LARGEST_SUM = gl.constexpr(2.0**100)
+LOWEST_MAX = gl.constexpr(-(2.0**100))  # under a bias, since -inf less a maximum of -inf would be NaN
 
 
 @gluon.constexpr_function
@@ -53,8 +54,9 @@ def unpack(pairs, like, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def fixed_max_weights(products, scale, row_max):
-    return gl.exp2(gl.fma(products, scale * LOG2_E, (row_max * -LOG2_E)[:, None]))
+def fixed_max_weights(products, scale, row_max, bias=None):
+    exponents = gl.fma(products, scale * LOG2_E, (row_max * -LOG2_E)[:, None])
+    return gl.exp2(exponents if bias is None else gl.fma(bias[None, :], LOG2_E, exponents))
 
 
 @gluon.jit

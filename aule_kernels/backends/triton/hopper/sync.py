@@ -37,9 +37,10 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def make_ring(source, SLOTS: gl.constexpr, READERS: gl.constexpr):
-    block: gl.constexpr = source.block_type.shape
-    tiles = gl.allocate_shared_memory(source.dtype, [SLOTS, 1, 1, block[2], block[3]], source.layout)
+def make_ring(source, SLOTS: gl.constexpr, READERS: gl.constexpr, TILE: gl.constexpr = None):
+    """A TILE is one of the source's blocks, unless it is gathered."""
+    block: gl.constexpr = source.block_type.shape if TILE is None else TILE
+    tiles = gl.allocate_shared_memory(source.dtype, [SLOTS, 1, 1, block[-2], block[-1]], source.layout)
     return Ring(tiles, make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS))
 
 
@@ -61,6 +62,22 @@ def fill(ring, cursor, source, batch, head, row, column):
     mbarrier.wait(ring.free.index(cursor.slot), cursor.lap ^ 1)
     mbarrier.expect(ring.filled.index(cursor.slot), source.block_type.nbytes)
     tma_load(source, [batch, head, row, column], ring.filled.index(cursor.slot), ring.tiles.index(cursor.slot))
+    return advance(ring.tiles, cursor)
+
+
+@gluon.jit
+def gather(ring, cursor, source, batch, head, groups):
+    """`fill`, from groups of rows. A block of the source is a group's rows, and the columns of one swizzle."""
+    ROWS: gl.constexpr = source.block_type.shape[2]
+    COLUMNS: gl.constexpr = source.block_type.shape[3]
+    PANELS: gl.constexpr = ring.tiles.shape[4] // COLUMNS
+    tile, filled = ring.tiles.index(cursor.slot), ring.filled.index(cursor.slot)
+    mbarrier.wait(ring.free.index(cursor.slot), cursor.lap ^ 1)
+    mbarrier.expect(filled, source.block_type.nbytes * PANELS * len(groups))
+    for i in gl.static_range(len(groups)):
+        for panel in gl.static_range(PANELS):
+            part = tile.slice(i * ROWS, ROWS, 2).slice(panel * COLUMNS, COLUMNS, 3)
+            tma_load(source, [batch, head, groups[i] * ROWS, panel * COLUMNS], filled, part)
     return advance(ring.tiles, cursor)
 
 

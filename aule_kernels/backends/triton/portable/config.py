@@ -48,6 +48,7 @@ class Config:
     mask_rows: bool  # the mask differs from query to query
     additive: bool
     int8: bool
+    list_rows: int  # the queries that share a list of keys, or 0
     # Scores go to base 2 with the scale, unless a bias is added: finfo.min times log2(e) would overflow.
     natural_units: bool
     wide_offsets: bool  # offsets within a tile need 64 bits

@@ -40,7 +40,7 @@ from aule_kernels.backends.triton.portable.tiles import (
 )
 
 KEY_BLOCK = tl.constexpr(mode.KEY_BLOCK)
-QUERY_BLOCK = tl.constexpr(mode.QUERY_BLOCK)
+GROUP = tl.constexpr(mode.GROUP)
 # exp2 gives 0 below 2^-126, and a sum that a later tile scales by that must be negligible.
 LARGEST_FIXED_SUM = tl.constexpr(2.0**110)
 # Under a fixed maximum, scores are not rounded before the subtraction, and others are. Up to here, the weights agree.
@@ -104,6 +104,21 @@ def _add_chunk(products, block, first_key, chunk, EDGE: tl.constexpr, C: tl.cons
 
 
 @triton.jit
+def _scale_keys(C: tl.constexpr):
+    """How many keys share an int8 scale."""
+    return GROUP if C.list_rows else KEY_BLOCK
+
+
+@triton.jit
+def _first_key(List, tile, C: tl.constexpr):
+    if C.list_rows:
+        TILES: tl.constexpr = GROUP // C.keys
+        return tl.load(List + 2 + tile // TILES) * GROUP + tl.cast(tile, tl.int32) % TILES * C.keys
+    else:
+        return tile * C.keys
+
+
+@triton.jit
 def _products(block, first_key, EDGE: tl.constexpr, C: tl.constexpr):
     """A tile of products, and the scale that makes them scores."""
     key = load_keys(block.key_rows, first_key, EDGE, C)
@@ -118,7 +133,7 @@ def _products(block, first_key, EDGE: tl.constexpr, C: tl.constexpr):
 
     scale = block.scale
     if C.int8:
-        products, scale = products.to(tl.float32), scale * tl.load(block.key_scales + first_key // KEY_BLOCK)
+        products, scale = products.to(tl.float32), scale * tl.load(block.key_scales + first_key // _scale_keys(C))
     return products, scale
 
 
@@ -144,25 +159,27 @@ def _online_step(softmax, block, first_key, scoring, rule, MASKED: tl.constexpr,
 
 
 @triton.jit
-def _try_fixed_max(empty, block, start, stop, C: tl.constexpr):
+def _try_fixed_max(empty, block, List, start, stop, C: tl.constexpr):
     """Take unmasked tiles with the first one's maximum in place of the row's, which needs no rescaling.
 
     Returns the softmax and the first tile still to do: all of them again, if any row has left the safe range.
     """
     out, row_sums = empty.out, tl.zeros([C.rows, 8], tl.float32)
-    products, scale = _products(block, start * C.keys, False, C)
+    products, scale = _products(block, _first_key(List, start, C), False, C)
     row_max = tl.max(products * (scale * LOG2_E), 1)
     for tile in range(start, stop):
-        products, scale = _products(block, tile * C.keys, False, C)
+        first_key = _first_key(List, tile, C)
+        products, scale = _products(block, first_key, False, C)
         weights = tl.exp2(tl.fma(products, scale * LOG2_E, -row_max[:, None]))
         row_sums += lane_sums(weights)
-        value, sums = load_values(block.value_rows, tile * C.keys, block.first_column, False, C), ()
+        value, sums = load_values(block.value_rows, first_key, block.first_column, False, C), ()
         for i in tl.static_range(len(value)):
             sums = sums + (product(narrow(weights, value[i].dtype, C), value[i], out[i], C),)
         out = sums
     row_sum = tl.sum(row_sums, 1)
     in_range = (row_sum < LARGEST_FIXED_SUM) & (tl.abs(row_max) < LARGEST_FIXED_MAX)
     safe = tl.min((in_range & (row_magnitudes(out) < -NEG_INF)).to(tl.int32)) == 1
+    row_max = row_max * LN_2 if C.natural_units else row_max
     return kept_if(safe, Softmax(out, row_sum, row_max)), tl.where(safe, stop, start)
 
 
@@ -184,33 +201,31 @@ def _attend_to_band(softmax, block, scoring, rule, C: tl.constexpr):
     tiles = find_tiles(block, scoring, rule, C)
     start = tiles.inner_start
     if C.fixed_max and start < tiles.inner_stop:
-        softmax, start = _try_fixed_max(softmax, block, start, tiles.inner_stop, C)
+        softmax, start = _try_fixed_max(softmax, block, None, start, tiles.inner_stop, C)
     for step in range(tiles.inner_stop - start):  # from 0: before 3.6, a start that comes from an `if` crashes Triton
         softmax = _online_step(softmax, block, (start + step) * C.keys, scoring, rule, C.masked, False, C)
     return attend_to_edges(softmax, block, tiles, scoring, rule, C)
 
 
 @triton.jit
-def _listed_key(List, step, C: tl.constexpr):
-    TILES: tl.constexpr = KEY_BLOCK // C.keys
-    return tl.load(List + 2 + step // TILES) * KEY_BLOCK + tl.cast(step, tl.int32) % TILES * C.keys
+def _attend_to_list(softmax, block, List, KeyBias, scoring, rule, C: tl.constexpr):
+    """The clear groups, and then the masked ones, under this block's row of the mask or `KeyBias`."""
+    masked, stop = tl.load(List) * (GROUP // C.keys), tl.load(List + 1) * (GROUP // C.keys)
+    start = masked
+    if C.fixed_max and start < stop:
+        softmax, start = _try_fixed_max(softmax, block, List, start, stop, C)
+    for step in range(stop - start):
+        softmax = _online_step(softmax, block, _first_key(List, start + step, C), scoring, rule, False, False, C)
 
-
-@triton.jit
-def _attend_to_list(softmax, block, List, KeyBias, listed, scoring, rule, C: tl.constexpr):
-    """The list's first blocks, under this block's row of the mask or `KeyBias`, and then those at its end, unmasked."""
-    TILES: tl.constexpr = KEY_BLOCK // C.keys  # in a key block
-    bias = scoring.mask + block.first_row // QUERY_BLOCK * rule.mask_layout.row
-    for step in range(tl.load(List) * TILES):
-        first_key, row = step * C.keys, bias
+    bias = scoring.mask + block.first_row // C.list_rows * rule.mask_layout.row
+    for tile in range(masked):
+        first_key, row = tile * C.keys, bias
         if KeyBias is not None:
-            first_key = _listed_key(List, step, C)
+            first_key = _first_key(List, tile, C)
             if first_key >= rule.mask_layout.row:  # a row of the mask covers only the front
                 row = KeyBias
         biased = Scoring(scoring.queries, scoring.keys, 0, row, 0.0, 0)
         softmax = _online_step(softmax, block, first_key, biased, rule, True, False, C)
-    for step in range((listed - tl.load(List + 1)) * TILES, listed * TILES):
-        softmax = _online_step(softmax, block, _listed_key(List, step, C), scoring, rule, False, False, C)
     return softmax
 
 
@@ -245,9 +260,23 @@ def load_block(
 
 
 @triton.jit
+def _output(softmax):
+    return scale_parts(softmax.out, tl.where(softmax.row_sum == 0, 0.0, 1 / softmax.row_sum)[:, None])
+
+
+@triton.jit
 def store_output(out_rows, softmax, block, C: tl.constexpr):
-    out = scale_parts(softmax.out, tl.where(softmax.row_sum == 0, 0.0, 1 / softmax.row_sum)[:, None])
-    store_parts(out_rows, out, block.first_row, block.first_column, C.value_dim, C)
+    store_parts(out_rows, _output(softmax), block.first_row, block.first_column, C.value_dim, C)
+
+
+@triton.jit
+def _scatter_output(out_rows, Targets, softmax, rows, C: tl.constexpr):
+    out, inside = _output(softmax), rows < out_rows.rows
+    Rows = out_rows.base + tl.load(Targets + rows, inside, 0)[:, None] * out_rows.row_stride
+    for i in tl.static_range(len(out)):
+        columns = tl.arange(0, out[i].shape[1])[None, :] + i * C.width
+        narrowed = narrow(out[i], Rows.dtype.element_ty, C)
+        tl.store(Rows + columns * out_rows.column_stride, narrowed, inside[:, None] & (columns < C.value_dim))
 
 
 @triton.jit
@@ -266,24 +295,24 @@ def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     scale, key_scales = rule.scale, 0
     if C.int8:
         scale *= tl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None]
-        key_scales = aids.key_scales + flat_head // shape.group * tl.cdiv(shape.keys, KEY_BLOCK)
+        key_scales = aids.key_scales + flat_head // shape.group * tl.cdiv(shape.keys, _scale_keys(C))
     scoring = find_scoring(inputs, rule, sequence, entry, head, shape.heads, C)
     block = load_block(
         inputs, layouts, sequence, head, shape.group, first_row, first_column, scale, key_scales, True, C
     )
 
-    softmax = empty_softmax(C)
+    softmax, out_rows = empty_softmax(C), per_query(Out, layouts.out, sequence, head)
     if aids.lists is not None:
-        own_list = flat_head * tl.cdiv(shape.queries, QUERY_BLOCK) + first_row // QUERY_BLOCK
+        own_list = flat_head * tl.cdiv(shape.queries, C.list_rows) + first_row // C.list_rows
         List = aids.lists + own_list * (shape.listed + 2)
         KeyBias = aids.key_bias
         if KeyBias is not None:
             KeyBias += flat_head // shape.group * shape.keys
-        softmax = _attend_to_list(softmax, block, List, KeyBias, shape.listed, scoring, rule, C)
+        softmax = _attend_to_list(softmax, block, List, KeyBias, scoring, rule, C)
+        _scatter_output(out_rows, aids.out_rows + flat_head * shape.queries, softmax, rows, C)
     else:
         softmax = _attend_to_band(softmax, block, scoring, rule, C)
-
-    store_output(per_query(Out, layouts.out, sequence, head), softmax, block, C)
+        store_output(out_rows, softmax, block, C)
     if Lse is not None:
         lse = (softmax.row_max if C.natural_units else softmax.row_max * LN_2) + tl.log(softmax.row_sum)
         tl.store(Lse + flat_head * shape.queries + sequence.first_query + rows, lse, rows < sequence.queries)

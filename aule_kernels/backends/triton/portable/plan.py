@@ -16,7 +16,7 @@ from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream, upstream_argument
 from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.memory import Allocate, allocator, lse_allocator, scratch_allocator
-from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
+from aule_kernels.backends.triton.mode import EXACT, GROUP, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward
 from aule_kernels.backends.triton.portable.config import (
     FEW_KEYS,
@@ -62,9 +62,10 @@ def _mask_rows(problem: Problem, mode: Mode) -> bool:
     return not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
 
 
-def suits_fixed_max(problem: Problem) -> bool:
+def suits_fixed_max(problem: Problem, mode: Mode = EXACT) -> bool:
     """Only bf16 has the range. A mask or a bias can put the first tile far below the rest, and wider heads spill."""
-    if problem.mask or problem.softcap or problem.slope_strides or problem.dropout_p or problem.needs_grad:
+    is_masked = problem.mask and not mode.listed  # a list has its clear tiles apart
+    if is_masked or problem.softcap or problem.slope_strides or problem.dropout_p or problem.needs_grad:
         return False
     if problem.left != UNBOUNDED:  # a window under 8,000 keys does not repay the first tile's extra product
         return False
@@ -92,8 +93,9 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, all_strides: I
         mask_rows=_mask_rows(problem, mode),
         additive=additive,
         int8=mode.int8,
+        list_rows=mode.list_rows,
         natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
-        fixed_max=suits_fixed_max(problem),
+        fixed_max=suits_fixed_max(problem, mode),
         renormalise=problem.needs_grad and additive,
         wide_offsets=any(row * MAX_TILE_SIDE + column * widest >= 2**31 for *_, row, column in all_strides),
         refine_delta=problem.needs_grad and problem.dropout_p > 0,
@@ -232,9 +234,7 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
         tile = HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if suits_fixed_max(problem) else tile
     if card.is_hopper and _swizzles_differ(problem, mode):
         tile = SMALLEST if problem.dtype == torch.float32 else WITHOUT_WGMMA
-    if mode.listed:  # 64 divides a block of queries
-        tile = tile._replace(rows=min(tile.rows, 64), warps=4)
-    return tile if mode == EXACT else tile._replace(keys=min(tile.keys, KEY_BLOCK))
+    return tile if mode == EXACT else tile._replace(keys=min(tile.keys, GROUP if mode.listed else KEY_BLOCK))
 
 
 def _load(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None = None) -> Launch:

@@ -1,0 +1,82 @@
+"""How a sparse call's sorted tokens lie.
+
+The keys start with a front: the mean of each group, and then the keys that fill no pair of groups. Each block of
+queries sees the front under a bias of its own: the log of a group's size, or -inf for a group that it takes exactly.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from aule_kernels.backends.triton.approximate.operands import Operand, Operands, dense_strides, operands_of
+from aule_kernels.backends.triton.mode import GROUP, KEY_BLOCK, Mode
+from aule_kernels.core.problem import Mask, Problem, strides_like
+
+
+class Geometry(NamedTuple):
+    query_block: int  # queries that share a list
+    query_blocks: int
+    groups: int  # of keys, in pairs
+    leftover: int  # keys
+    kept: int  # groups, in pairs
+    front: int  # rows
+    adaptive: bool  # each head keeps as many groups as it needs, and at least `kept`
+    masked: bool
+    quantised: bool
+
+    @classmethod
+    def of(
+        cls, problem: Problem, query_block: int, sparsity: float, quantised: bool = False, adaptive: bool = False
+    ) -> "Geometry":
+        pairs, leftover = divmod(problem.keys, KEY_BLOCK)
+        exact_keys = int(round(problem.keys * (1 - sparsity), 3)) if sparsity else 0
+        return cls(
+            query_block,
+            query_blocks=triton.cdiv(problem.queries, query_block),
+            groups=2 * pairs,
+            leftover=leftover,
+            kept=2 * max((exact_keys - leftover) // KEY_BLOCK, 1),
+            front=triton.cdiv(2 * pairs + leftover, KEY_BLOCK) * KEY_BLOCK,
+            adaptive=adaptive,
+            masked=problem.mask is not None,
+            quantised=quantised,
+        )
+
+    @property
+    def mode(self) -> Mode:
+        listed = self.front // GROUP + (self.groups if self.adaptive else self.kept)
+        return Mode(self.quantised, listed, self.query_block, key_bias=self.masked)
+
+
+def padded(operand: Operand, length: int, quantised: bool = False, keeps_order: bool = False) -> Operand:
+    """A dense tensor like it, of this length, whose rows are padded to 16 bytes, or in int8 for the tensor cores."""
+    batch, heads, _, width = operand.shape
+    whole = (batch, heads, length, operand.depth if quantised else -(-width // 8) * 8)
+    strides = strides_like(operand.strides, whole) if keeps_order else dense_strides(whole)
+    return Operand(whole, strides, torch.int8) if quantised else Operand((*whole[:3], width), strides, operand.dtype)
+
+
+def sorted_operands(problem: Problem, geometry: Geometry) -> Operands:
+    """The query keeps its order of heads and rows, which the output follows."""
+    (query, key, value), keys = operands_of(problem), geometry.front + geometry.groups * GROUP
+    return Operands(
+        padded(query, problem.queries, geometry.quantised, keeps_order=True),
+        padded(key, keys, geometry.quantised),
+        padded(value, keys),
+    )
+
+
+def listed(problem: Problem, geometry: Geometry) -> Problem:
+    """The call that the dense kernel gets."""
+    query, key, value = sorted_operands(problem, geometry)
+    bias = dense_strides((problem.batch, problem.heads, geometry.query_blocks, geometry.front))
+    return problem._replace(
+        keys=key.shape[2],
+        head_dim=key.shape[3],
+        query_strides=query.strides,
+        key_strides=key.strides,
+        value_strides=value.strides,
+        aligned=True,
+        mask=Mask(torch.float32, bias, aligned=True, needs_grad=False),
+    )
