@@ -22,7 +22,7 @@ from support.contract import (
 
 import aule_kernels as aule
 from aule_kernels.backends import cpu, sparse, vulkan
-from aule_kernels.backends.sparse import budget, grouping, ranking
+from aule_kernels.backends.sparse import budget, gathering, grouping, ranking
 from aule_kernels.backends.torch import FUSED, TILES
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
@@ -37,6 +37,7 @@ every_kernel = pytest.mark.parametrize("name", KERNELS)
 def small_calls_count(monkeypatch):
     monkeypatch.setattr(sparse, "MIN_LENGTH", 500)
     monkeypatch.setitem(sparse.TOKENS_AT_ONCE, "cpu", 1500)
+    monkeypatch.setattr(gathering, "CPU_ROWS_AT_ONCE", 1500)
 
 
 def widest_dtype(name):
@@ -59,7 +60,7 @@ def error(got, tensors, rows=slice(None)):
 def test_with_every_group_kept_it_is_dense(name):
     def attend(draw):
         batch, kv_heads, group = (draw(between(1, 2)) for _ in range(3))
-        queries, keys = (draw(between(17, 700)) for _ in range(2))
+        queries, keys = (draw(between(33, 700)) for _ in range(2))
         tensors = inputs(widest_dtype(name), queries, keys, 24, batch=batch, heads=kv_heads * group, kv_heads=kv_heads)
         shape = [draw(one_of(1, size)) for size in (batch, kv_heads * group)] + [1, keys]
         masks = [None, torch.rand(shape) > 0.3, torch.randn(shape), torch.zeros(keys, dtype=torch.bool)]
@@ -136,14 +137,14 @@ def test_vulkan_checks_its_sparse_shader_and_says_when_a_head_does_not_fit(monke
 @every_kernel
 @pytest.mark.parametrize("masked", [False, True])
 def test_max_error_holds_in_each_head_and_noise_runs_dense(name, masked, monkeypatch):
-    kept, picks_of = [], sparse.picks_of
-    monkeypatch.setattr(sparse, "picks_of", lambda *given: kept.append(picks := picks_of(*given)) or picks)
+    kept, picks_of = [], ranking.Picks.of
+    monkeypatch.setattr(ranking.Picks, "of", lambda *given: kept.append(picks := picks_of(*given)) or picks)
     tensors = easy_and_hard_heads(1100)._replace(mask=torch.rand(1100) > 0.2 if masked else None)
     errors = errors_by_head(run(name, tensors, 0, max_error=0.1), tensors)
     assert errors.max() < 0.13
     assert kept[0].exact < 0.3 * 1100 and kept[1].exact > 0.8 * 1100
     run(name, tensors, 0.7, max_error=0.9)
-    assert [picks.exact for picks in kept[2:]] == [316, 316]  # a sparsity is the most that a head gets
+    assert [picks.exact for picks in kept[2:]] == [300, 300]  # a sparsity is the most that a head gets
 
 
 def with_loners(tensors, count):
@@ -161,44 +162,56 @@ def test_a_token_that_attends_to_itself_keeps_its_own_key():
 
 
 def test_max_error_finds_the_few_rows_that_hold_most_of_the_error(monkeypatch):
+    """Without the votes and the spreads, the ranking misses those rows."""
     monkeypatch.setattr(ranking, "OWN_KEY_VOTE", 0)
+    monkeypatch.setattr(ranking, "_log_spreads", lambda rows, tokens: torch.zeros_like(rows[:, : tokens // 32, 0]))
     tensors, _ = with_loners(clustered(torch.float32, 4200), 5)
     assert error(run("sdpa", tensors, 0.8), tensors) > 0.2
     assert error(run("sdpa", tensors, 0, max_error=0.1), tensors) < 0.13
 
 
 def test_max_error_keeps_hardly_more_than_it_must():
-    query, key, value = (each[0, 0] for each in inputs(torch.float32, 64, 2000, 16)[:3])
-    keys = ranking.summarised(key, value, torch.zeros(2000))
-    importance = (query @ key.T).exp().unflatten(1, (-1, 16)).sum(2)
-    exact = (query @ key.T).softmax(1) @ value
+    query, key, value = (each[0] for each in inputs(torch.float32, 64, 4000, 16)[:3])
+    keys = ranking.summarised(key, value, None)
+    importance = (query @ key.mT).exp().unflatten(2, (-1, ranking.GROUP)).sum(3)
+    exact = (query @ key.mT).softmax(2) @ value
 
     def error_with(kept):
-        rows = ranking.Picks(importance.argsort(dim=1, descending=True), kept, 2000).rows(slice(None))
-        got = plain_attention(Tensors(query[:, None, None], *keys.gathered(rows)), Options(scale=1.0))[0]
-        return (got[:, 0, 0] - exact).norm() / exact.norm()
+        picks = ranking.Picks.of(importance, keys, kept)
+        own_keys, own_values = (each.view(-1, ranking.GROUP, 16)[picks.groups[0]].flatten(1, 2) for each in keys[:2])
+        got = (query[0, :, None] @ own_keys.mT + picks.bias[0, :, None]).softmax(2) @ own_values
+        return (got[:, 0] - exact).norm() / exact.norm()
 
     for max_error in (0.003, 0.02, 0.05):
-        kept = int(budget.fewest_groups(query[:, None], importance, keys, 1.0, max_error))
+        kept = int(budget.fewest_groups(query[:, :, None], importance, keys, 1.0, max_error))
         assert error_with(kept) <= max_error < error_with(int(kept * 0.88))
 
 
-@pytest.mark.parametrize("length", [1, 16, 17, 512, 513, 1000])
+@pytest.mark.parametrize("length", [1, 33, 1000, 4096])
 def test_an_order_places_every_token_once_and_like_tokens_together(length):
     position = torch.stack([torch.randperm(length), torch.randperm(length)])
     tokens = position[..., None] * torch.randn(2, 1, 8)
-    for order, places in zip(grouping.order_of(tokens, torch.eye(8).expand(2, 8, 8), 16), position, strict=True):
-        assert order.sort().values.equal(torch.arange(length))
-        assert all(leaf.max() - leaf.min() == len(leaf) - 1 for leaf in places[order].split(16))
+    for orders in grouping.orders_of(tokens, tokens):
+        assert orders.sort().values.equal(torch.arange(length).expand(2, -1))
+        widths = torch.stack([group.amax(1) - group.amin(1) for group in position.gather(1, orders).split(32, 1)])
+        assert widths.median() <= 32 + length / 40
+
+
+def test_every_column_of_a_picture_is_sampled():
+    """Tokens that differ only by their column, in a picture as wide as an even sample's step."""
+    columns = torch.arange(8 * grouping.SAMPLES) % 8
+    tokens = torch.eye(8)[None, columns]
+    assert all(columns[order[0]].diff().count_nonzero() == 7 for order in grouping.orders_of(tokens, tokens))
 
 
 def test_no_more_than_the_share_that_was_asked_for_is_exact():
     for tokens, sparsity in itertools.product((1000, 1024, 1039), (0.7, 0.8, 0.95)):
-        key = torch.randn(tokens, 8)
-        keys = ranking.summarised(key, key, torch.zeros(tokens))
-        rows = sparse.picks_of(torch.randn(2, 256, 8), keys, 1.0, aule.Settings(sparsity=sparsity)).rows(slice(None))
-        assert all(0 <= round((1 - sparsity) * tokens) - exact < 16 for exact in (rows < tokens).sum(1))
-        torch.testing.assert_close(keys.bias[rows].exp().sum(1), torch.full((2,), float(tokens)))
+        key = torch.randn(1, tokens, 8)
+        keys = ranking.summarised(key, key, None)
+        picks = ranking.Picks.of(torch.rand(1, 2, keys.groups), keys, ranking.groups_within(sparsity, tokens))
+        rows = (picks.groups[0, ..., None] * ranking.GROUP + torch.arange(ranking.GROUP)).flatten(1)
+        assert all(0 <= round((1 - sparsity) * tokens) - exact < 32 for exact in (rows < tokens).sum(1))
+        torch.testing.assert_close(picks.bias.exp().sum(2), torch.full((1, 2), float(tokens)))
 
 
 @pytest.mark.parametrize("backend", ["auto", "cpu", "torch"])
@@ -228,7 +241,7 @@ def test_otherwise_attention_is_exact_and_says_so(queries, options, sparsity, re
 
 
 def test_a_failure_leaves_exact_attention(monkeypatch):
-    monkeypatch.setattr(sparse, "order_of", lambda *_: 1 / 0)
+    monkeypatch.setattr(sparse, "orders_of", lambda *_: 1 / 0)
     tensors = inputs(torch.float32, 600, 600)
     with aule.configure(backend="cpu", sparsity=0.8), aule.record() as report:
         assert_matches_reference(routes.dispatch(tensors, Options()), tensors, Options())

@@ -1,20 +1,24 @@
 """Put similar tokens side by side, so that a group of them has a meaningful mean.
 
-A head's tokens are sorted along their principal axis and cut in two, again and again. Distance is what the other side
-sees: two keys are close if the queries score them alike, and the other way round.
+A sample of each head is split in halves along its principal axis, again and again. Every token then joins the nearest
+leaf, and tokens are sorted by leaf, so that neighbouring groups are alike too. Distance is what the other side sees:
+two keys are close if the queries score them alike, and the other way round.
 """
 
 import torch
 from torch import Tensor
 
-MOMENT_SAMPLES = 2048
-AXIS_SAMPLES = 256
-POWER_STEPS = 3
+SAMPLES = 1024
+LEAVES = 128
+POWER_STEPS = 4
+GOLDEN_STEP = 40503  # of 2^16: its multiples spread most evenly
 
 
-def _sample(tokens: Tensor, most: int) -> Tensor:
-    """In fp32. An odd step does not fall in with the width of a picture."""
-    return tokens[..., :: max(tokens.shape[-2] // most, 1) | 1, :].float()
+def _sample(tokens: Tensor) -> Tensor:
+    """In fp32. An even step would fall in with the width of a picture, and find only a few of its columns."""
+    slots = torch.arange(SAMPLES, device=tokens.device)
+    rows = (slots * 2**16 + slots * GOLDEN_STEP % 2**16) * tokens.shape[-2] // (SAMPLES * 2**16)
+    return tokens.index_select(-2, rows).float()
 
 
 def _unit(tensor: Tensor) -> Tensor:
@@ -22,36 +26,54 @@ def _unit(tensor: Tensor) -> Tensor:
     return tensor / tensor.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30)
 
 
-def second_moment(tokens: Tensor, centred: bool = False) -> Tensor:
-    """(heads, length, dim) to (heads, dim, dim). Softmax ignores the keys' mean, so theirs is taken `centred`."""
-    sample = _sample(tokens, MOMENT_SAMPLES)
-    sample = _unit(sample - sample.mean(-2, keepdim=True) if centred else sample)
+def _moment(sample: Tensor) -> Tensor:
+    sample = _unit(sample)
     return sample.mT @ sample
 
 
-def _along_axis(nodes: Tensor, metric: Tensor) -> Tensor:
-    """The order of each node's tokens along its principal axis. `nodes` is (heads, nodes, size, dim)."""
-    sample = _sample(nodes, AXIS_SAMPLES)
-    sample = sample - sample.mean(2, keepdim=True)
-    axis = sample[:, :, :1] - sample[:, :, -1:]
-    for _ in range(POWER_STEPS):
-        axis = (_unit(axis[:, :, 0] @ metric)[:, :, None] @ sample.mT) @ sample
-    axis = _unit(axis[:, :, 0] @ metric)[:, :, None]
-    return (axis @ nodes.mT)[:, :, 0].argsort(dim=2)
+def covariance(tokens: Tensor) -> Tensor:
+    """From (heads, length, dim) to (heads, dim, dim), at any scale."""
+    sample = _sample(tokens)
+    return _moment(sample - sample.mean(-2, keepdim=True))
 
 
-def order_of(tokens: Tensor, metric: Tensor, group: int) -> Tensor:
-    """A permutation for each head of (heads, length, dim), in which each run of `group` tokens is a leaf."""
-    heads, length, dim = tokens.shape
-    flat = tokens.to(torch.float32, memory_format=torch.contiguous_format).reshape(-1, dim)
-    order = torch.arange(heads * length, device=tokens.device).view(heads, length)
-    size = group << ((length - 1) // group).bit_length()
-    while size > group:
-        whole = length // size * size
-        # The last node may be short. It is cut where the others are, so that no leaf straddles two nodes.
-        for nodes in (order[:, :whole].unflatten(1, (-1, size)), order[:, None, whole:]):
-            if nodes.numel() and nodes.shape[2] > size // 2:
-                members = flat.index_select(0, nodes.flatten()).view(*nodes.shape, dim)
-                nodes.copy_(nodes.gather(2, _along_axis(members, metric)))
-        size //= 2
-    return order % length
+def _in_leaves(sample: Tensor, metric: Tensor) -> Tensor:
+    """The sample in an order in which each leaf is a run."""
+    units = _unit(sample)
+    weighed = units @ metric
+    # With a trace of 1, repeated products cannot overflow.
+    weighed /= (weighed * units).sum((1, 2), keepdim=True).clamp(min=1e-30)
+    norms, order = (weighed * units).sum(2), torch.arange(SAMPLES, device=sample.device).expand(len(sample), -1)
+    for nodes in (2**level for level in range(LEAVES.bit_length() - 1)):
+        # Each node has a row of its own in the vectors, so that one product serves them all.
+        places, vectors = order.reshape(len(sample), nodes, -1), sample.new_zeros(len(sample), nodes, SAMPLES)
+        projections = norms.gather(1, order).view_as(places)
+        for _ in range(POWER_STEPS):
+            vectors.scatter_(2, places, projections - projections.mean(2, keepdim=True))
+            projections = (vectors @ units @ weighed.mT).gather(2, places)
+        order = places.gather(2, projections.argsort(dim=2)).flatten(1)
+    return sample.take_along_dim(order[..., None], 1)
+
+
+def _labels(tokens: Tensor, centre: Tensor, leaves: Tensor, metric: Tensor) -> Tensor:
+    """The leaf nearest to each token. `leaves` are less the `centre`."""
+    axes = _unit(leaves @ metric) / tokens.shape[2]  # so that no product outgrows the tokens' dtype
+    offsets = -0.5 * (axes * leaves).sum(2)[:, None]
+    dtype = torch.float32 if tokens.device.type == "cpu" else tokens.dtype
+    centred = tokens.to(dtype) - centre.to(dtype)
+    return torch.baddbmm(offsets.to(dtype), centred, axes.mT.to(dtype)).argmax(2).to(torch.int16)
+
+
+def orders_of(query: Tensor, key: Tensor, goes_last: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A permutation of each head's queries, and one of its keys. Both are (heads, length, dim)."""
+    heads = len(query)
+    samples = torch.cat([_sample(query), _sample(key)])
+    centres = samples.mean(1, keepdim=True)
+    centred = samples - centres
+    # Softmax ignores the keys' mean, but not the queries'.
+    metrics = _moment(torch.cat([centred[heads:], samples[:heads]]))
+    leaves = _in_leaves(centred, metrics).unflatten(1, (LEAVES, -1)).mean(2)
+    query_labels, key_labels = map(_labels, (query, key), *(each.split(heads) for each in (centres, leaves, metrics)))
+    if goes_last is not None:
+        key_labels.add_(goes_last, alpha=LEAVES)
+    return query_labels.argsort(dim=1, stable=True), key_labels.argsort(dim=1, stable=True)

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 
 from aule_kernels.backends.base import Approximation, Result
+from aule_kernels.backends.sparse import ranking
 from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
 
 KEY_BLOCK = 64  # keys that share an int8 scale in a dense call
-# A sparse call keeps or summarises its keys by the group, two to a block. Queries rank them by the group too, so that
-# a few unusual ones, such as text among pixels, get a vote.
-GROUP = 32
+GROUP = ranking.GROUP  # of a sparse call: two to a block
 MAX_HEAD_DIM = 128
 # Below these, the passes before the kernel cost more than they save.
 MIN_INT8_LENGTH = 1024

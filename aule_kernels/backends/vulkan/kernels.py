@@ -4,11 +4,13 @@ import functools
 import pickle
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import Kernel, Result
 from aule_kernels.backends.sparse import AttendToPicks, SparseKernel, WithSparse
-from aule_kernels.backends.sparse.ranking import KEY_GROUP, QUERY_BLOCK, Keys, Picks
+from aule_kernels.backends.sparse.ranking import GROUP, QUERY_BLOCK, Keys, Picks, rows_of
+from aule_kernels.backends.tiling import blocks, cut
 from aule_kernels.backends.vulkan import int8, variants
 from aule_kernels.backends.vulkan.discovery import adapter_in_use
 from aule_kernels.backends.vulkan.driver.adapter import Adapter
@@ -125,18 +127,23 @@ class MatrixKernel(ScalarKernel):
         return reasons
 
 
-def _listed_call(problem: Problem, exact: int, length: int) -> tuple[Problem, Table]:
-    """One head as the shader sees it: a batch entry for each block of queries, with `length` keys of its own."""
-    blocks = -(-problem.queries // QUERY_BLOCK)
+def _listed_call(problem: Problem, heads: int, exact: int, length: int) -> tuple[Problem, Table]:
+    """Some heads as the shader sees them: a batch entry for each block of queries, with `length` keys of its own."""
     call = problem._replace(
-        batch=blocks,
+        batch=heads * -(-problem.queries // QUERY_BLOCK),
         heads=1,
         kv_heads=1,
         queries=QUERY_BLOCK,
         keys=length,
         mask=Mask(problem.dtype, (length, 0, 0, 1), aligned=True, needs_grad=False),
     )
-    return call, Table(problem.keys + problem.keys // KEY_GROUP, unmasked=0 if problem.mask else exact)
+    return call, Table(heads * rows_of(problem.keys), unmasked=0 if problem.mask else exact)
+
+
+def _tables_in_a_piece(problem: Problem, settings: Settings) -> int:
+    """How often one head's keys and values would fit."""
+    room = min(adapter_in_use(settings).buffer_bytes, MAX_PIECE_BYTES)
+    return room // Table(rows_of(problem.keys), 0).size(problem)
 
 
 class ListedKernel(SparseKernel):
@@ -149,26 +156,34 @@ class ListedKernel(SparseKernel):
     def objection(self, problem: Problem, settings: Settings) -> str | None:
         if reason := super().objection(problem, settings):
             return reason
-        room = min(adapter_in_use(settings).buffer_bytes, MAX_PIECE_BYTES) // 2
-        return "one head's keys do not fit a buffer" if _listed_call(problem, 0, 0)[1].size(problem) > room else None
+        return "one head's keys do not fit a buffer" if _tables_in_a_piece(problem, settings) < 2 else None
 
     def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
         return 2085, 2085
 
     def rehearse(self, problem: Problem, settings: Settings) -> bool:
-        call, table = _listed_call(problem, 200, 300)
+        call, table = _listed_call(problem, 1, 200, 300)
         return self.dense.rehearse(call, settings, table)
 
     def prepare_blocks(self, problem: Problem, settings: Settings) -> AttendToPicks:
         @functools.cache
-        def planned(exact: int, length: int) -> Callable[..., Result]:
-            call, table = _listed_call(problem, exact, length)
+        def planned(heads: int, exact: int, length: int) -> Callable[..., Result]:
+            call, table = _listed_call(problem, heads, exact, length)
             return self.dense.prepare(call, settings, table)
 
+        # The queries, their fp32 results and their lists take about twice the room of their keys and values.
+        heads_at_once = max(_tables_in_a_piece(problem, settings) * 3 // 10, 1)
+
+        def attend_to_heads(query: Tensor, keys: Keys, picks: Picks, heads: slice) -> Tensor:
+            query, key, value, bias = (each[heads].flatten(0, 1) for each in (query, keys.key, keys.value, picks.bias))
+            within = torch.arange(GROUP, dtype=torch.int32, device=query.device)
+            lists = within.add(picks.in_table(keys, heads).int()[..., None], alpha=GROUP).flatten(1)
+            tensors = Tensors(query[:, None], key[None, None], value[None, None], bias[:, None, None])
+            return planned(heads.stop - heads.start, picks.exact, lists.shape[1])(tensors, lists)[0]
+
         def attend(query: Tensor, keys: Keys, picks: Picks) -> Tensor:
-            lists = picks.rows(slice(None))
-            tensors = Tensors(query, keys.key[None, None], keys.value[None, None], keys.bias[lists][:, None, None])
-            return planned(picks.exact, picks.length)(tensors, lists.int())[0]
+            runs = blocks(range(len(query)), heads_at_once)
+            return torch.cat([attend_to_heads(query, keys, picks, cut(heads)) for heads in runs])
 
         return attend
 

@@ -105,7 +105,7 @@ def plan_pieces(
     wanted_bytes: int = MAX_PIECE_BYTES,
 ) -> list[Piece]:
     most_bytes = min(MAX_PIECE_BYTES, adapter.buffer_bytes)
-    wanted_bytes = min(wanted_bytes + (table.size(problem) if table else 0), most_bytes)  # every piece needs the table
+    wanted_bytes = most_bytes if table else min(wanted_bytes, most_bytes)  # every piece needs the whole table
     entries, heads, rows, keys = _piece_size(problem, variant, adapter, table, wanted_bytes, most_bytes)
     pieces = []
     for own_entries, own_heads, own_rows, own_keys in itertools.product(

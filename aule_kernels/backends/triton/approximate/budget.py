@@ -36,7 +36,7 @@ def kept_groups(
             entry, head = heads[:, None] // problem.heads, heads[:, None] % problem.heads
             of_keys = entry, head // problem.group, key_order[heads // problem.group]
             key, value = tensors.key[of_keys], tensors.value[of_keys]
-            keys = summarised(key, value, bias[entry, head, of_keys[2]], GROUP)
+            keys = summarised(key, value, bias[entry, head, of_keys[2]])
             query = tensors.query[entry, head, query_order[heads[:, None], rows]].unflatten(1, (-1, query_block))
             kept.append(fewest_groups(query, importance[heads], keys, problem.scale, max_error))
     return torch.cat(kept)

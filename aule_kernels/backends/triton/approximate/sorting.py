@@ -13,18 +13,20 @@ from aule_kernels.backends.triton.approximate.kernels import (
     store_rows,
     to_steps,
 )
+from aule_kernels.backends.triton.portable.scores import LOG2_E
 
 LEAST_SPREAD = tl.constexpr(1e-30)
 LOST_IN_ROUNDING = tl.constexpr(2.0**-20)
 
 
-class Places(NamedTuple):
-    """Of the keys or of the values: pointers, or their layouts."""
+class OfKeys(NamedTuple):
+    """What the pass over the keys has, and the one over the values does not."""
 
-    given: Any
-    sorted: Any
-    front: Any
-    absent: None = None  # see `check_records`
+    centres: Any
+    value_priors: Any
+    scales: Any  # in int8
+    means: Any  # of each group, less the centre
+    groups: Any  # that each key went to
 
 
 @triton.jit
@@ -66,57 +68,52 @@ def _mean_and_spread(tokens, shares):
 
 
 @triton.jit
-def _store_front(places, layouts, head, heads, rows, wanted, tokens, DIM: tl.constexpr):
-    store_rows(find_head(places.front, layouts.front, head, heads), layouts.front, rows, wanted, tokens, DIM)
+def _shares(bias):
+    """Each token's share in its group's mean, and the log2 of their mean weight. If all are hidden, the mean is 0."""
+    largest = tl.max(bias)
+    weights = tl.exp(bias - tl.where(largest == -float("inf"), 0.0, largest))
+    total = tl.maximum(tl.sum(weights), 1.0)
+    return weights / total, largest * LOG2_E + tl.log2(total / bias.shape[0])
 
 
 @triton.jit
 def sort_keys(
-    keys, values, Order, Bias, Centres, Scales, Means, Priors, Groups, key_layouts, value_layouts,
-    heads, length, groups, front, DIM: tl.constexpr, DEPTH: tl.constexpr, VALUE_DIM: tl.constexpr,
-    VALUE_DEPTH: tl.constexpr, ROWS: tl.constexpr,
+    Tokens, Order, Bias, Sorted, Front, Priors, keys, layout, sorted_layout, front_layout, heads, length, groups, front,
+    DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """The first `groups` groups go behind the `front` rows, which get their means, the other tokens, and then filling.
+    """The values, and in a later launch the `keys`. The first `groups` groups go into Sorted, behind `front` rows.
 
-    For the ranking, Means has each group's mean key less the centre, and Groups has the group that each key went to.
-    A prior is the log2 of what a group's attention is weighed by: a mean stands badly for tokens that are far apart.
+    Front gets their means, then the other tokens, and then filling. A prior is the log2 of what a group's attention
+    is weighed by in the ranking: a mean stands badly for tokens that are far apart.
     """
-    head, KeyHead, block, rows = find_rows(keys.given, key_layouts.given, heads, length, ROWS)
-    inside, one, centre = rows < length, tl.arange(0, 1), load_centre(Centres, head, DEPTH)
+    head, Head, block, rows = find_rows(Tokens, layout, heads, length, ROWS)
+    SortedHead, FrontHead = find_head(Sorted, sorted_layout, head, heads), find_head(Front, front_layout, head, heads)
+    inside, one = rows < length, tl.arange(0, 1)
     sources = tl.load(Order + head * length + rows, inside, 0)
-    key = load_rows(KeyHead, key_layouts.given, sources, inside, DIM, DEPTH)
-    ValueHead = find_head(values.given, value_layouts.given, head, heads)
-    value = load_rows(ValueHead, value_layouts.given, sources, inside, VALUE_DIM, VALUE_DEPTH)
-    tl.store(Groups + head * length + sources, block, inside)
+    tokens, centre = load_rows(Head, layout, sources, inside, DIM, DEPTH), tl.zeros([1, DEPTH], tl.float32)
+    if keys is not None:
+        centre = load_centre(keys.centres, head, DEPTH)
+        tl.store(keys.groups + head * length + sources, block, inside)
+
     if block < groups:
-        shares, prior = None, 0.0
-        if Bias is not None:  # a group that is all hidden gets zeros
-            bias = tl.load(Bias + head * length + rows)
-            largest = tl.max(bias)
-            weights = tl.exp(bias - tl.where(largest == -float("inf"), 0.0, largest))
-            total = tl.maximum(tl.sum(weights), 1.0)
-            shares, prior = weights / total, largest * 1.4426950408889634 + tl.log2(total / ROWS)
-
-        SortedValues = find_head(values.sorted, value_layouts.sorted, head, heads)
-        store_rows(SortedValues, value_layouts.sorted, front + rows, inside, value, VALUE_DIM)
-        mean, value_spread = _mean_and_spread(value.to(tl.float32), shares)
-        _store_front(values, value_layouts, head, heads, block + one, one == 0, mean, VALUE_DIM)
-
-        SortedKeys = find_head(keys.sorted, key_layouts.sorted, head, heads)
-        if Scales is None:
-            store_rows(SortedKeys, key_layouts.sorted, front + rows, inside, key, DIM)
+        shares, log_weight, Prior = None, 0.0, Priors + head * groups + block
+        if Bias is not None:
+            shares, log_weight = _shares(tl.load(Bias + head * length + rows))
+        if Sorted.dtype.element_ty == tl.int8:
+            steps, scale = to_steps(tokens.to(tl.float32) - centre, True)
+            store_rows(SortedHead, sorted_layout, front + rows, inside, steps, DEPTH)
+            tl.store(keys.scales + head * (front // ROWS + groups) + front // ROWS + block, scale)
         else:
-            steps, scale = to_steps(key.to(tl.float32) - centre, True)
-            store_rows(SortedKeys, key_layouts.sorted, front + rows, inside, steps, DEPTH)
-            tl.store(Scales + head * (front // ROWS + groups) + front // ROWS + block, scale)
-        mean, key_spread = _mean_and_spread(key.to(tl.float32), shares)
-        _store_front(keys, key_layouts, head, heads, block + one, one == 0, mean, DIM)
-        tl.store(Means + (head * groups + block) * DEPTH + tl.arange(0, DEPTH)[None, :], mean - centre)
-        tl.store(Priors + head * groups + block, prior + tl.log2(key_spread) + 0.5 * tl.log2(value_spread))
+            store_rows(SortedHead, sorted_layout, front + rows, inside, tokens, DIM)
+        mean, spread = _mean_and_spread(tokens.to(tl.float32), shares)
+        store_rows(FrontHead, front_layout, block + one, one == 0, mean, DIM)
+        if keys is None:
+            tl.store(Prior, 0.5 * tl.log2(spread))
+        else:
+            tl.store(keys.means + (head * groups + block) * DEPTH + tl.arange(0, DEPTH)[None, :], mean - centre)
+            tl.store(Prior, tl.load(keys.value_priors + head * groups + block) + tl.log2(spread) + log_weight)
     else:
-        _store_front(keys, key_layouts, head, heads, rows - groups * (ROWS - 1), inside, key, DIM)
-        _store_front(values, value_layouts, head, heads, rows - groups * (ROWS - 1), inside, value, VALUE_DIM)
+        store_rows(FrontHead, front_layout, rows - groups * (ROWS - 1), inside, tokens, DIM)
     if block < 2:  # the front is filled up to a pair of groups, with keys that are 0 in int8
         spare = length - groups * (ROWS - 1) + rows
-        _store_front(keys, key_layouts, head, heads, spare, spare < front, tl.broadcast_to(centre, key.shape), DIM)
-        _store_front(values, value_layouts, head, heads, spare, spare < front, tl.zeros_like(value), VALUE_DIM)
+        store_rows(FrontHead, front_layout, spare, spare < front, tl.broadcast_to(centre, tokens.shape), DIM)

@@ -17,7 +17,7 @@ from aule_kernels.backends.triton.approximate.geometry import Geometry, listed, 
 from aule_kernels.backends.triton.approximate.int8 import Prepare
 from aule_kernels.backends.triton.approximate.operands import Operand, operands_of
 from aule_kernels.backends.triton.approximate.ranking import OwnKeys
-from aule_kernels.backends.triton.approximate.sorting import Places
+from aule_kernels.backends.triton.approximate.sorting import OfKeys
 from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer, constants
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import GROUP, ORDER, Aids, Dense
@@ -33,6 +33,7 @@ class Programs(NamedTuple):
     """In the order in which they run."""
 
     sort_queries: Program
+    sort_values: Program
     sort_keys: Program
     quantise_front: Program | None
     weigh: Program
@@ -66,30 +67,22 @@ def _sort_queries(problem: Problem, geometry: Geometry) -> Program:
     )
 
 
-def _sort_keys(problem: Problem, geometry: Geometry) -> Program:
-    given, targets = operands_of(problem), sorted_operands(problem, geometry)
-    keys, values = (given.key, targets.key, _key_front(problem, geometry)), (given.value, targets.value, targets.value)
-    arguments = {
-        "keys": Places(*(each.pointer for each in keys)),
-        "values": Places(*(each.pointer for each in values)),
-        "Order": ORDER,
-        "Bias": FLOATS if geometry.masked else None,
-        "Centres": FLOATS,
-        "Scales": FLOATS if geometry.quantised else None,
-        "Means": KEY_MEANS,
-        "Priors": FLOATS,
-        "Groups": INTEGERS,
-        "key_layouts": Places(*(each.layout for each in keys)),
-        "value_layouts": Places(*(each.layout for each in values)),
-        "heads": problem.kv_heads,
-        "length": problem.keys,
-        "groups": geometry.groups,
-        "front": geometry.front,
-        **constants(DIM=problem.head_dim, DEPTH=given.key.depth, ROWS=GROUP),
-        **constants(VALUE_DIM=problem.value_dim, VALUE_DEPTH=given.value.depth),
-    }
-    blocks = problem.batch * problem.kv_heads * triton.cdiv(problem.keys, GROUP)
-    return Program(sorting.sort_keys, blocks, arguments, {"num_warps": SORTING_WARPS})
+def _sort_keys(given: Operand, target: Operand, front: Operand, geometry: Geometry, keys: OfKeys | None) -> Program:
+    return given.program(
+        sorting.sort_keys,
+        GROUP,
+        SORTING_WARPS,
+        Order=ORDER,
+        Bias=FLOATS if geometry.masked else None,
+        Sorted=target.pointer,
+        Front=front.pointer,
+        Priors=FLOATS,
+        keys=keys,
+        sorted_layout=target.layout,
+        front_layout=front.layout,
+        groups=geometry.groups,
+        front=geometry.front,
+    )
 
 
 def _quantise_front(problem: Problem, geometry: Geometry) -> Program:
@@ -129,13 +122,16 @@ def _choose(problem: Problem, geometry: Geometry) -> Program:
         **{name: getattr(geometry, name) for name in ("query_blocks", "groups", "leftover", "kept", "front")},
     }
     blocks = problem.batch * problem.heads * geometry.query_blocks
-    return Program(ranking.choose, blocks, arguments, {"num_warps": 2, "num_stages": 1})
+    return Program(ranking.choose, blocks, arguments, {"num_warps": 1, "num_stages": 1})
 
 
 def programs(problem: Problem, geometry: Geometry, card: Card) -> Programs:
+    given, targets = operands_of(problem), sorted_operands(problem, geometry)
+    of_keys = OfKeys(FLOATS, FLOATS, FLOATS if geometry.quantised else None, KEY_MEANS, INTEGERS)
     return Programs(
         _sort_queries(problem, geometry),
-        _sort_keys(problem, geometry),
+        _sort_keys(given.value, targets.value, targets.value, geometry, None),
+        _sort_keys(given.key, targets.key, _key_front(problem, geometry), geometry, of_keys),
         _quantise_front(problem, geometry) if geometry.quantised else None,
         _weigh(problem, geometry, card),
         _choose(problem, geometry),
@@ -145,7 +141,8 @@ def programs(problem: Problem, geometry: Geometry, card: Card) -> Programs:
 def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, max_error: float) -> Dense:
     device, targets, key_front = problem.device, sorted_operands(problem, geometry), _key_front(problem, geometry)
     group, depth = grouping.prepare(problem, card), targets.key.depth
-    sort_queries, sort_keys, quantise_front, weigh, choose = load_all(card, device, *programs(problem, geometry, card))
+    launches = load_all(card, device, *programs(problem, geometry, card))
+    sort_queries, sort_values, sort_keys, quantise_front, weigh, choose = launches
     attend = dense(listed(problem, geometry), card, geometry.mode)
 
     def like(operand: Operand) -> Tensor:
@@ -177,18 +174,11 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
         front = like(key_front) if geometry.quantised else key
         key_scales = per_head(targets.key, key.shape[2] // GROUP) if geometry.quantised else None
         key_means = per_head(targets.key, geometry.groups, depth, dtype=KEY_MEANS.dtype)
-        priors, groups = per_head(targets.key, geometry.groups), per_head(targets.key, problem.keys, dtype=torch.int32)
-        sort_keys(
-            keys=Places(tensors.key, key, front),
-            values=Places(tensors.value, value, value),
-            Order=key_order,
-            Bias=key_bias.keys,
-            Centres=centres,
-            Scales=key_scales,
-            Means=key_means,
-            Priors=priors,
-            Groups=groups,
-        )
+        value_priors, priors = (per_head(targets.key, geometry.groups) for _ in range(2))
+        groups = per_head(targets.key, problem.keys, dtype=torch.int32)
+        of_keys, order = OfKeys(centres, value_priors, key_scales, key_means, groups), {"Order": key_order, "Bias": key_bias.keys}
+        sort_values(Tokens=tensors.value, **order, Sorted=value, Front=value, Priors=value_priors)
+        sort_keys(Tokens=tensors.key, **order, Sorted=key, Front=front, Priors=priors, keys=of_keys)
         if geometry.quantised:
             quantise_front(Tokens=front, Centres=centres, Target=key, Scales=key_scales)
 

@@ -10,6 +10,7 @@ and its product with a square one is one trip through the tensor cores.
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.sparse import grouping
 from aule_kernels.backends.triton.approximate.kernels import dot, find_head, load_rows
 
 ROWS = tl.constexpr(128)
@@ -17,9 +18,9 @@ VECTOR_ROWS = tl.constexpr(16)  # the fewest that a product takes
 TWIG = tl.constexpr(128)  # samples in a node that one thread block finishes by itself
 TWIG_LEVELS = tl.constexpr(4)
 POWER_ITERATIONS = tl.constexpr(4)
-TWIG_ITERATIONS = tl.constexpr(6)
+TWIG_ITERATIONS = tl.constexpr(4)
 MEDIAN_BITS = tl.constexpr(12)
-GOLDEN_STEP = tl.constexpr(40503)  # of 2^16: its multiples spread most evenly
+GOLDEN_STEP = tl.constexpr(grouping.GOLDEN_STEP)
 
 
 @triton.jit
@@ -50,19 +51,22 @@ def _ordinals(values, BITS: tl.constexpr):
 
 
 @triton.jit
+def _spread_over(length, slots, COUNT: tl.constexpr):
+    """An even step would fall in with the width of a picture, and find only a few of its columns."""
+    return (slots * 2**16 + (slots * GOLDEN_STEP & 0xFFFF)).to(tl.int64) * length // (COUNT * 2**16)
+
+
+@triton.jit
 def sample(
     Tokens, Samples, Centres, Order, layout, heads, length,
     DIM: tl.constexpr, DEPTH: tl.constexpr, SAMPLES: tl.constexpr,
 ):  # fmt: skip
-    """Tokens from all along the head, less the mean of a few, so that bfloat16 holds them well.
-
-    An even step would fall in with the width of a picture, and find only a few of its columns.
-    """
+    """Tokens from all along the head, less the mean of a few, so that bfloat16 holds them well."""
     head, part = tl.program_id(0) // (SAMPLES // ROWS), tl.program_id(0) % (SAMPLES // ROWS)
     Head, columns = find_head(Tokens, layout, head, heads), tl.arange(0, DEPTH)
-    few, slots = tl.arange(0, ROWS).to(tl.int64) * length // ROWS, part * ROWS + tl.arange(0, ROWS)
+    few, slots = _spread_over(length, tl.arange(0, ROWS), ROWS), part * ROWS + tl.arange(0, ROWS)
     centre = tl.sum(load_rows(Head, layout, few, few < length, DIM, DEPTH).to(tl.float32), 0) / ROWS
-    rows = (slots * 2**16 + (slots * GOLDEN_STEP & 0xFFFF)).to(tl.int64) * length // (SAMPLES * 2**16)
+    rows = _spread_over(length, slots, SAMPLES)
     centred = load_rows(Head, layout, rows, rows < length, DIM, DEPTH).to(tl.float32) - centre[None, :]
     first = head.to(tl.int64) * SAMPLES
     tl.store(Samples + (first + slots[:, None]) * DEPTH + columns[None, :], centred.to(tl.bfloat16))
