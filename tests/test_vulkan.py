@@ -117,9 +117,9 @@ def test_small_limits_give_the_same_answer(target, limits, pretend, submits):
     assert all(variant.shared_bytes <= adapter.shared_bytes for variant in runtime.runtime_of(adapter).device.pipelines)
 
 
-@pytest.mark.parametrize(("row_tiles", "reuse"), [(1, False), (2, True)])
-def test_other_gpus_forms_of_the_matrix_shader(row_tiles, reuse, monkeypatch):
-    monkeypatch.setattr(variants, "matrix", lambda *given: variants.matrix_variant(*given, 4, row_tiles, 16, reuse))
+@pytest.mark.parametrize(("row_tiles", "same_layout"), [(1, False), (2, None)])
+def test_other_gpus_forms_of_the_matrix_shader(row_tiles, same_layout, monkeypatch):
+    monkeypatch.setattr(variants, "matrix", lambda *given: variants.matrix_variant(*given, 4, row_tiles, 16, same_layout))
     tensors = inputs(torch.float16, 150, 200, 24)
     check(MATRIX, tensors._replace(query=tensors.query * 8), causal=True)
 

@@ -66,8 +66,9 @@ def matrix_variant(
     subgroups: int,
     row_tiles: int,
     keys: int,
-    may_reuse_registers: bool = True,
+    same_layout: bool | None = None,
 ) -> Variant:
+    """With None for `same_layout`, the shader finds out."""
     m, n = dict(adapter.matrix_shapes)[dtype_name(problem.dtype)]
     columns = _columns(problem)
     own_width = min(columns.width, MATRIX_SLICE) if max(columns[:2]) > 2 * MATRIX_SLICE else columns.width
@@ -76,7 +77,8 @@ def matrix_variant(
         + m * n * (4 + 6 * subgroups)
         + 4 * m * subgroups
     )
-    own = (m, n, subgroups, adapter.lanes, row_tiles, may_reuse_registers, adapter.kind == "software", own_width)
+    layout = 2 if same_layout is None else int(same_layout)
+    own = (m, n, subgroups, adapter.lanes, row_tiles, layout, adapter.kind == "software", own_width)
     constants = (*_common(problem, columns, subgroups * adapter.lanes, keys, listed), *own)
     module = f"matrix_{dtype_name(problem.dtype)}"
     slices = -(-columns.width // own_width)
@@ -92,5 +94,6 @@ def matrix(problem: Problem, adapter: Adapter, listed: bool) -> Variant | None:
         del shapes[0]
     elif adapter.vendor == NVIDIA and (listed or problem.keys > FEW_KEYS) and widest <= 128:  # timed on an H200
         shapes.insert(0, (4, 2, 64) if widest <= 64 else (8, 1, 64))
-    variants = (matrix_variant(problem, adapter, listed, *shape) for shape in shapes)
+    same_layout = True if adapter.vendor == NVIDIA else None  # the first-use check would catch a change
+    variants = (matrix_variant(problem, adapter, listed, *shape, same_layout) for shape in shapes)
     return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), None)

@@ -19,6 +19,7 @@ class Config:
     key_stages: int
     value_stages: int
     query_in_registers: bool
+    overlapped: bool = True  # a tile's scores wait in registers beside the weights of the tile before
     causal: bool = False
     int8: bool = False
     masked: bool = False  # each block of queries then has a list of the tiles to visit

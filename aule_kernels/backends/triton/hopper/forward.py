@@ -53,6 +53,7 @@ from aule_kernels.backends.triton.hopper.sync import (
 
 ROWS = gl.constexpr(config.ROWS)
 GROUP = gl.constexpr(mode.GROUP)
+KEY_BLOCK = gl.constexpr(mode.KEY_BLOCK)
 
 
 class Rings(NamedTuple):
@@ -135,9 +136,9 @@ def _floats(products):
 
 
 @gluon.jit
-def _by_group(pair, C: gl.constexpr):
-    """For each of a tile's keys, its group's one of the pair."""
-    return gl.where(gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))) < GROUP, pair[0], pair[1])
+def _by_half(pair, C: gl.constexpr):
+    """For each of a tile's keys, the one of the pair that goes with its half."""
+    return gl.where(gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))) < C.keys // 2, pair[0], pair[1])
 
 
 @gluon.jit
@@ -146,6 +147,9 @@ def _key_scale(block, step, shape, C: gl.constexpr):
         tile = tile_at(block.order, gl.minimum(step, block.order.steps - 1), shape, C)
         if C.sparse:
             return gl.load(block.key_scales + tile[0]), gl.load(block.key_scales + tile[1])
+        elif C.keys > KEY_BLOCK:
+            second = gl.minimum(2 * tile + 1, (shape.keys - 1) // KEY_BLOCK)
+            return gl.load(block.key_scales + 2 * tile), gl.load(block.key_scales + second)
         else:
             return gl.load(block.key_scales + tile)
     else:
@@ -156,7 +160,7 @@ def _key_scale(block, step, shape, C: gl.constexpr):
 def _scale(block, key_scale, C: gl.constexpr):
     """From a tile's products to its scores."""
     if C.int8:
-        return block.scale * (_by_group(key_scale, C)[None, :] if C.sparse else key_scale)
+        return block.scale * (_by_half(key_scale, C)[None, :] if C.sparse or C.keys > KEY_BLOCK else key_scale)
     else:
         return block.scale
 
@@ -169,7 +173,7 @@ def _find_edge(block, step, shape, C: gl.constexpr):
         if C.key_bias:
             if first_key >= block.mask_row_stride:
                 row = block.key_bias
-            return gl.load(row + _by_group(tile_at(block.order, step, shape, C), C) * GROUP + keys % GROUP)
+            return gl.load(row + _by_half(tile_at(block.order, step, shape, C), C) * GROUP + keys % GROUP)
         else:
             return gl.load(row + first_key + keys)
     else:
@@ -213,12 +217,17 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
     last_weights = unpack(state.weights, rings.value.tiles, operand_layout(C.width))
     key = acquire(rings.key, state.key_at)
     value = acquire(rings.value, state.value_at)
-    products = _products(query, key, C, True)
+    if C.overlapped:
+        products = _products(query, key, C, True)
     out = warpgroup_mma(last_weights, value, state.out, is_async=True)
+    if not C.overlapped:
+        out, last_weights = warpgroup_mma_wait(0, deps=[out, last_weights])
+        products = _products(query, key, C, True)
+        release(rings.value, state.value_at)
     scale = _scale(block, state.key_scale, C)
     next_key_scale = _key_scale(block, step + 1, shape, C)  # a tile ahead, or the products would wait for it
 
-    products = _floats(warpgroup_mma_wait(1, deps=[products]))
+    products = _floats(warpgroup_mma_wait(1 if C.overlapped else 0, deps=[products]))
     row_max, row_sums = state.row_max, state.row_sums
     if ONLINE:
         weights, row_max, rescale = online_weights(_masked(products * scale, block, edge, shape, C), row_max)
@@ -228,7 +237,8 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
     if not ONLINE:
         overflowed = any_above(sums, weight_limit(value.dtype, C.trains), ME)
 
-    out, last_weights = warpgroup_mma_wait(0, deps=[out, last_weights])
+    if C.overlapped:
+        out, last_weights = warpgroup_mma_wait(0, deps=[out, last_weights])
     if ONLINE:
         out *= per_row(rescale, out)
         row_sums *= per_row(rescale, row_sums)
@@ -250,7 +260,8 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
         out *= per_row(rescale, out)
         row_sums *= per_row(rescale, row_sums)
     release(rings.key, state.key_at)
-    release(rings.value, state.value_at)
+    if C.overlapped:
+        release(rings.value, state.value_at)
     key_at, value_at = advance(rings.key.tiles, state.key_at), advance(rings.value.tiles, state.value_at)
     return State(out, pack(weights, value.dtype), row_sums + sums, row_max, key_at, value_at, next_key_scale)
 
@@ -273,7 +284,7 @@ def _find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.
         scale = (
             gl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None] * scale
         )
-        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, GROUP if C.sparse else C.keys)
+        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, GROUP if C.sparse else KEY_BLOCK)
     return Block(first_row, order, scale, key_scales, mask, mask_row_stride, key_bias)
 
 

@@ -29,7 +29,8 @@ layout(constant_id = 8) const uint N = 16;
 layout(constant_id = 9) const uint SUBGROUPS = 4;
 layout(constant_id = 10) const uint LANES = 32;
 layout(constant_id = 11) const uint ROW_TILES = 1;  // per subgroup
-layout(constant_id = 12) const bool MAY_REUSE_REGISTERS = true;
+// Whether an operand's layout is an accumulator's: 0 no, 1 yes, 2 find out. Knowing it frees registers for more subgroups.
+layout(constant_id = 12) const uint SAME_LAYOUT = 2;
 // lavapipe's subgroup is one SIMD vector, and it takes a subgroup's barrier for a workgroup's.
 layout(constant_id = 13) const bool LOCKSTEP = false;
 layout(constant_id = 14) const uint SLICE = 64;  // columns of value per workgroup: the registers hold only so many
@@ -194,7 +195,7 @@ void main() {
         }
         barrier();
     }
-    bool same_layout = MAY_REUSE_REGISTERS && layouts_agree();
+    bool same_layout = SAME_LAYOUT == 2 ? layouts_agree() : SAME_LAYOUT == 1;
 
     Sums sums[ROW_TILES][WIDTH_TILES], row_sum[ROW_TILES], row_max[ROW_TILES];
     EACH(r, ROW_TILES) {
