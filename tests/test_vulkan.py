@@ -117,11 +117,15 @@ def test_small_limits_give_the_same_answer(target, limits, pretend, submits):
     assert all(variant.shared_bytes <= adapter.shared_bytes for variant in runtime.runtime_of(adapter).device.pipelines)
 
 
-@pytest.mark.parametrize(("row_tiles", "same_layout"), [(1, False), (2, None)])
-def test_other_gpus_forms_of_the_matrix_shader(row_tiles, same_layout, monkeypatch):
-    monkeypatch.setattr(variants, "matrix", lambda *given: variants.matrix_variant(*given, 4, row_tiles, 16, same_layout))
+@pytest.mark.parametrize(
+    ("tile", "same_layout"),
+    [(variants.MatrixTile(4, 1, 16), False), (variants.MatrixTile(4, 2, 16, stages=2, fuses_scale=True), None)],
+)
+def test_other_gpus_forms_of_the_matrix_shader(tile, same_layout, monkeypatch):
+    monkeypatch.setattr(variants, "matrix", lambda *given: variants.matrix_variant(*given, tile, same_layout))
     tensors = inputs(torch.float16, 150, 200, 24)
-    check(MATRIX, tensors._replace(query=tensors.query * 8), causal=True)
+    for sharpness, scale in ((8, None), (1, -2.0), (1000, None)):
+        check(MATRIX, tensors._replace(query=tensors.query * sharpness), causal=True, scale=scale)
 
 
 def test_the_matrix_shader_cuts_wide_values_into_slices(monkeypatch):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 SAMPLES = 1024
 LEAVES = 128
-POWER_STEPS = 4
+POWER_STEPS = 3
 GOLDEN_STEP = 40503  # of 2^16: its multiples spread most evenly
 
 
@@ -43,16 +43,14 @@ def _in_leaves(sample: Tensor, metric: Tensor) -> Tensor:
     weighed = units @ metric
     # With a trace of 1, repeated products cannot overflow.
     weighed /= (weighed * units).sum((1, 2), keepdim=True).clamp(min=1e-30)
-    norms, order = (weighed * units).sum(2), torch.arange(SAMPLES, device=sample.device).expand(len(sample), -1)
-    for nodes in (2**level for level in range(LEAVES.bit_length() - 1)):
-        # Each node has a row of its own in the vectors, so that one product serves them all.
-        places, vectors = order.reshape(len(sample), nodes, -1), sample.new_zeros(len(sample), nodes, SAMPLES)
-        projections = norms.gather(1, order).view_as(places)
+    nodes = torch.cat([units, weighed, sample], 2)
+    while nodes.shape[1] > SAMPLES // LEAVES:
+        units, weighed, _ = (nodes - nodes.mean(1, keepdim=True)).chunk(3, 2)
+        projections = (weighed * units).sum(2, keepdim=True)
         for _ in range(POWER_STEPS):
-            vectors.scatter_(2, places, projections - projections.mean(2, keepdim=True))
-            projections = (vectors @ units @ weighed.mT).gather(2, places)
-        order = places.gather(2, projections.argsort(dim=2)).flatten(1)
-    return sample.take_along_dim(order[..., None], 1)
+            projections = weighed @ (units.mT @ projections)
+        nodes = nodes.take_along_dim(projections.argsort(dim=1), 1).view(2 * len(nodes), -1, nodes.shape[2])
+    return nodes.chunk(3, 2)[2].reshape_as(sample)
 
 
 def _labels(tokens: Tensor, centre: Tensor, leaves: Tensor, metric: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from aule_kernels.backends.base import Approximation, Backward, Forward, Kernel
 from aule_kernels.backends.triton import tuning
 from aule_kernels.backends.triton.card import Card, card_of
 from aule_kernels.backends.triton.installation import import_problem
-from aule_kernels.backends.triton.mode import EXACT, MIN_INT8_LENGTH, MIN_SPARSE_LENGTH, Dense, Mode, approximation
+from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, MIN_INT8_LENGTH, MIN_SPARSE_LENGTH, Dense, Mode, approximation
 from aule_kernels.backends.triton.portable.config import FEW_KEYS, Tile
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
@@ -82,6 +82,9 @@ class PortableKernel(TritonKernel):
             return [*with_int8_values, *with_fp16_sums, self, *exact]
         return [*(with_int8_values or with_fp16_sums or [self]), *exact]
 
+    def int8_key_block(self, problem: Problem) -> int:
+        return KEY_BLOCK
+
     def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
         from aule_kernels.backends.triton.portable import plan
 
@@ -110,7 +113,7 @@ class PortableKernel(TritonKernel):
             geometry = Geometry.of(problem, self.list_rows, settings.sparsity, "int8" in applied, settings.max_error > 0)
             return sparse.prepare(self.prepare_dense, problem, card, geometry, settings.max_error)
         if "int8" in applied:
-            return int8.prepare(self.prepare_dense, problem, card)
+            return int8.prepare(self.prepare_dense, problem, card, self.int8_key_block(problem))
         return self.prepare_dense(problem, card, EXACT)
 
     def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
@@ -137,6 +140,11 @@ class HopperKernel(PortableKernel):
         from aule_kernels.backends.triton.hopper import plan
 
         return reasons + plan.refusals(problem, "sparse" in self.approximation(problem, settings).applied)
+
+    def int8_key_block(self, problem: Problem) -> int:
+        from aule_kernels.backends.triton.hopper import plan
+
+        return plan.choose_config(problem, Mode(int8=True)).keys
 
     def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
         from aule_kernels.backends.triton.hopper import plan

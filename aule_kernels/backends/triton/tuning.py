@@ -59,7 +59,8 @@ def fp16_tiles(problem: Problem, wide: bool) -> list[Tile]:
         first = first if _width(problem) <= 64 else [Tile(64, 64, 4, 2, ALL_REGISTERS, query_in_registers=True)]
     else:
         first = [Tile(128, 64, 4, 3, ALL_REGISTERS)]
-        first += [Tile(128, 32, 4, 4, ALL_REGISTERS, query_in_registers=True)] * (_width(problem) > 64)
+        if _width(problem) > 64:  # with two stages, the loop for sharp scores keeps its addresses in registers
+            first += [Tile(128, 64, 4, 2, ALL_REGISTERS), Tile(128, 32, 4, 4, ALL_REGISTERS, query_in_registers=True)]
     return _search(first, (32, 64)) if wide else first
 
 

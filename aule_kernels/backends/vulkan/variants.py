@@ -1,5 +1,7 @@
 """The specialisation of each shader for a problem and a device. The order of the constants is the shaders'."""
 
+from typing import NamedTuple
+
 import torch
 
 from aule_kernels.backends.vulkan.driver.adapter import NVIDIA, Adapter
@@ -13,6 +15,18 @@ MATRIX_SLICE = 128  # of the values, where a head is over twice as wide
 _SCALAR_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Timed on an H100. Wide heads leave no registers for prefetching keys, and more keys share each chunk of queries.
 _WIDE_ON_NVIDIA = (128, 8, 512, False)
+
+
+class MatrixTile(NamedTuple):
+    subgroups: int
+    row_tiles: int  # for each subgroup
+    keys: int
+    stages: int = 1
+    fuses_scale: bool = False
+
+
+# By the widest head that each is for. Timed on an H100, where a few registers decide how many subgroups fit.
+_MATRIX_ON_NVIDIA = {48: MatrixTile(4, 2, 64), 64: MatrixTile(4, 2, 32, 2, fuses_scale=True), 128: MatrixTile(8, 1, 64)}
 
 
 def padded(columns: int, multiple: int = 8) -> int:
@@ -63,23 +77,22 @@ def matrix_variant(
     problem: Problem,
     adapter: Adapter,
     listed: bool,
-    subgroups: int,
-    row_tiles: int,
-    keys: int,
+    tile: MatrixTile,
     same_layout: bool | None = None,
 ) -> Variant:
     """With None for `same_layout`, the shader finds out."""
+    subgroups, row_tiles, keys, stages, fuses_scale = tile
     m, n = dict(adapter.matrix_shapes)[dtype_name(problem.dtype)]
     columns = _columns(problem)
     own_width = min(columns.width, MATRIX_SLICE) if max(columns[:2]) > 2 * MATRIX_SLICE else columns.width
     shared_bytes = (
-        keys * (2 * (padded(columns.depth, n) + padded(own_width, n)) + 32)
+        stages * keys * (2 * (padded(columns.depth, n) + padded(own_width, n)) + 32)
         + m * n * (4 + 6 * subgroups)
         + 4 * m * subgroups
     )
     layout = 2 if same_layout is None else int(same_layout)
     own = (m, n, subgroups, adapter.lanes, row_tiles, layout, adapter.kind == "software", own_width)
-    constants = (*_common(problem, columns, subgroups * adapter.lanes, keys, listed), *own)
+    constants = (*_common(problem, columns, subgroups * adapter.lanes, keys, listed), *own, stages, fuses_scale)
     module = f"matrix_{dtype_name(problem.dtype)}"
     slices = -(-columns.width // own_width)
     return Variant(module, constants, columns, subgroups * row_tiles * m, slices, adapter.lanes, shared_bytes)
@@ -88,12 +101,11 @@ def matrix_variant(
 def matrix(problem: Problem, adapter: Adapter, listed: bool) -> Variant | None:
     """None if even the smallest tile does not fit the device's shared memory."""
     widest = max(problem.head_dim, problem.value_dim)
-    # As (subgroups, tiles of rows for each, keys). The last two suit few keys and small GPUs.
-    shapes = [(4, 1, 32), (4, 1, 16)]
+    shapes = [MatrixTile(4, 1, 32), MatrixTile(4, 1, 16)]  # for few keys and small GPUs
     if adapter.kind == "software":  # whose time to compile grows with the unrolling
         del shapes[0]
-    elif adapter.vendor == NVIDIA and (listed or problem.keys > FEW_KEYS) and widest <= 128:  # timed on an H200
-        shapes.insert(0, (4, 2, 64) if widest <= 64 else (8, 1, 64))
+    elif adapter.vendor == NVIDIA and (listed or problem.keys > FEW_KEYS) and widest <= 128:
+        shapes.insert(0, next(tile for most, tile in _MATRIX_ON_NVIDIA.items() if widest <= most))
     same_layout = True if adapter.vendor == NVIDIA else None  # the first-use check would catch a change
-    variants = (matrix_variant(problem, adapter, listed, *shape, same_layout) for shape in shapes)
+    variants = (matrix_variant(problem, adapter, listed, shape, same_layout) for shape in shapes)
     return next((variant for variant in variants if variant.shared_bytes <= adapter.shared_bytes), None)

@@ -31,11 +31,11 @@ def program(source: Operand, target: Strides, scale_stride: int, centred: bool, 
     )
 
 
-def programs(problem: Problem) -> list[Program]:
+def programs(problem: Problem, key_block: int = KEY_BLOCK) -> list[Program]:
     (query, key, _), inner = operands_of(problem), quantised(problem)
     return [
         program(query, inner.query_strides, problem.queries, centred=False),
-        program(key, inner.key_strides, triton.cdiv(problem.keys, KEY_BLOCK), centred=True),
+        program(key, inner.key_strides, triton.cdiv(problem.keys, key_block), centred=True, rows=key_block),
     ]
 
 
@@ -49,11 +49,12 @@ def quantised(problem: Problem) -> Problem:
     )
 
 
-def prepare(dense: Prepare, problem: Problem, card: Card) -> Dense:
+def prepare(dense: Prepare, problem: Problem, card: Card, key_block: int) -> Dense:
+    """`key_block` keys share a scale."""
     device, inner = problem.device, quantised(problem)
-    quantise_query, quantise_key = load_all(card, device, *programs(problem))
+    quantise_query, quantise_key = load_all(card, device, *programs(problem, key_block))
     attend = dense(inner, card, Mode(int8=True))
-    key_blocks = (problem.batch, problem.kv_heads, triton.cdiv(problem.keys, KEY_BLOCK))
+    key_blocks = (problem.batch, problem.kv_heads, triton.cdiv(problem.keys, key_block))
 
     def run(tensors: Tensors) -> Result:
         query, key = (

@@ -25,7 +25,7 @@ from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.core.problem import Problem, Tensors
 
 WEIGHED_QUERIES = 2048  # by one thread block, at most
-SORTING_WARPS = 2
+SORTING_WARPS = 1  # then a sum down the rows needs no shared memory
 KEY_MEANS = Pointer(torch.bfloat16)
 
 

@@ -53,7 +53,6 @@ from aule_kernels.backends.triton.hopper.sync import (
 
 ROWS = gl.constexpr(config.ROWS)
 GROUP = gl.constexpr(mode.GROUP)
-KEY_BLOCK = gl.constexpr(mode.KEY_BLOCK)
 
 
 class Rings(NamedTuple):
@@ -136,9 +135,9 @@ def _floats(products):
 
 
 @gluon.jit
-def _by_half(pair, C: gl.constexpr):
-    """For each of a tile's keys, the one of the pair that goes with its half."""
-    return gl.where(gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))) < C.keys // 2, pair[0], pair[1])
+def _by_group(pair, C: gl.constexpr):
+    """For each of a tile's keys, its group's one of the pair."""
+    return gl.where(gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))) < GROUP, pair[0], pair[1])
 
 
 @gluon.jit
@@ -147,9 +146,6 @@ def _key_scale(block, step, shape, C: gl.constexpr):
         tile = tile_at(block.order, gl.minimum(step, block.order.steps - 1), shape, C)
         if C.sparse:
             return gl.load(block.key_scales + tile[0]), gl.load(block.key_scales + tile[1])
-        elif C.keys > KEY_BLOCK:
-            second = gl.minimum(2 * tile + 1, (shape.keys - 1) // KEY_BLOCK)
-            return gl.load(block.key_scales + 2 * tile), gl.load(block.key_scales + second)
         else:
             return gl.load(block.key_scales + tile)
     else:
@@ -160,7 +156,7 @@ def _key_scale(block, step, shape, C: gl.constexpr):
 def _scale(block, key_scale, C: gl.constexpr):
     """From a tile's products to its scores."""
     if C.int8:
-        return block.scale * (_by_half(key_scale, C)[None, :] if C.sparse or C.keys > KEY_BLOCK else key_scale)
+        return block.scale * (_by_group(key_scale, C)[None, :] if C.sparse else key_scale)
     else:
         return block.scale
 
@@ -173,7 +169,7 @@ def _find_edge(block, step, shape, C: gl.constexpr):
         if C.key_bias:
             if first_key >= block.mask_row_stride:
                 row = block.key_bias
-            return gl.load(row + _by_half(tile_at(block.order, step, shape, C), C) * GROUP + keys % GROUP)
+            return gl.load(row + _by_group(tile_at(block.order, step, shape, C), C) * GROUP + keys % GROUP)
         else:
             return gl.load(row + first_key + keys)
     else:
@@ -284,7 +280,7 @@ def _find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.
         scale = (
             gl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None] * scale
         )
-        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, GROUP if C.sparse else KEY_BLOCK)
+        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, GROUP if C.sparse else C.keys)
     return Block(first_row, order, scale, key_scales, mask, mask_row_stride, key_bias)
 
 

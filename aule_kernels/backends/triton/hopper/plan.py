@@ -46,9 +46,9 @@ TALL: dict[str, Any] = {
     "value_stages": 4,
     "query_in_registers": False,
 }
-# int8 scores leave the tensor cores waiting on each tile's barriers, so it takes tiles twice as long. With heads of 128
-# the registers then hold scores or weights, not both, and only other consumers overlap a softmax.
-LONG_INT8: dict[str, Any] = {"keys": 2 * KEY_BLOCK, "key_stages": 3, "value_stages": 2}
+# int8 scores leave the tensor cores waiting on each tile's barriers, so heads of 128 take tiles twice as long.
+# The registers then hold scores or weights, not both, and only the other consumers' products overlap a softmax.
+LONG_INT8: dict[str, Any] = {"keys": 2 * KEY_BLOCK, "key_stages": 3, "value_stages": 2, "overlapped": False}
 # Splitting the last round costs a trip through memory and a launch: about this many tiles of 128 x 128 x 128.
 SPLIT_COST = 7
 MERGE_ROWS = 16
@@ -108,8 +108,8 @@ def choose_config(problem: Problem, mode: Mode = EXACT) -> Config:
     )
     if mode != EXACT or (96 < problem.head_dim <= depth == 128 and not problem.mask):
         config = dataclasses.replace(config, **TALL, sparse=mode.listed > 0, key_bias=mode.key_bias)
-    if mode.int8 and not (problem.mask or problem.causal):
-        config = dataclasses.replace(config, **LONG_INT8, overlapped=depth == 64)
+    if mode.int8 and depth == 128 and not (problem.mask or problem.causal):
+        config = dataclasses.replace(config, **LONG_INT8)
     if mode.listed:
         config = dataclasses.replace(config, value_dim=problem.value_dim)
     if problem.mask and not mode.listed:  # a tile of the mask takes registers too

@@ -189,7 +189,7 @@ def attention(inputs, converted, Out, layouts, shape, rule, C: tl.constexpr):
         index = tl.cdiv(sequence.queries, C.rows) - 1 - index  # the longest first
     scoring = find_scoring(inputs, rule, sequence, entry, head, shape.heads, C)
     block = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
-    tiles, out_rows = find_tiles(block, scoring, rule, C), per_query(Out, layouts.out, sequence, head)
+    tiles = find_tiles(block, scoring, rule, C)
     key_head = tl.cast(entry * shape.heads + head, tl.int64) // shape.group
 
     if tiles.inner_start < tiles.inner_stop:
@@ -198,7 +198,7 @@ def attention(inputs, converted, Out, layouts, shape, rule, C: tl.constexpr):
         else:
             attempt = _try_as_given(block, scoring, tiles, rule, C)
         if attempt.safe & (edge_count(tiles) == 0):
-            store_output(out_rows, attempt.softmax, block, C)
+            store_output(per_query(Out, layouts.out, sequence, head), attempt.softmax, block, C)
             return
         softmax, safe = _handed_over(attempt, block, converted, key_head, C)
         done = tl.where(safe, tiles.inner_stop, tiles.inner_start)
@@ -208,4 +208,4 @@ def attention(inputs, converted, Out, layouts, shape, rule, C: tl.constexpr):
     # The queries are loaded anew, so that they hold no registers above.
     again = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
     left = TileRange(tiles.start, tiles.inner_start, done, tiles.stop)
-    store_output(out_rows, attend_to_edges(softmax, again, left, scoring, rule, C), block, C)
+    store_output(per_query(Out, layouts.out, sequence, head), attend_to_edges(softmax, again, left, scoring, rule, C), block, C)

@@ -84,9 +84,11 @@ float scaled(float product) {
 }
 
 // Scores stay in natural units until here: a mask of the lowest float, times log2(e), would overflow.
-float weight(float score, float row_max) {
+float exponent(float score, float row_max) {
     precise float difference = score - row_max;
-    return exp2(difference * LOG2_E);
+    return difference * LOG2_E;
 }
+
+float weight(float score, float row_max) { return exp2(exponent(score, row_max)); }
 
 float reciprocal(float row_sum) { return row_sum == 0.0 ? 0.0 : 1.0 / row_sum; }

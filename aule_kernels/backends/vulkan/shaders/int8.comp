@@ -15,6 +15,7 @@ const uint OWN_COLUMNS = (WIDTH / 4 + ACROSS - 1) / ACROSS;  // vec4s of an outp
 const uint QUAD_STRIDE = ACROSS * OWN_COLUMNS, WEIGHT_STRIDE = DOWN + 1;
 const uint KEY_LOADS = (KEYS * ROW_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 const uint KEY_VECTORS = KEYS * ROW_STRIDE, VALUE_VECTORS = QUADS * QUAD_STRIDE;
+const uint UNROLLED_QUADS = 4;  // all of them would spill
 const float STEPS = 127.0;  // of a weight: products of mixed sign are slow on RDNA2
 
 shared ivec4 query_tile[ROWS * ROW_STRIDE];
@@ -132,7 +133,8 @@ void main() {
 
         ivec4 tile_sums[4][OWN_COLUMNS];
         EACH(r, 4) EACH(c, OWN_COLUMNS) tile_sums[r][c] = ivec4(0);
-        [[dont_unroll]] for (uint quad = 0; quad < QUADS; quad++) {
+        [[dont_unroll]] for (uint first = 0; first < QUADS; first += UNROLLED_QUADS) EACH(next, UNROLLED_QUADS) {
+            uint quad = first + next;
             ivec4 weights = weight_tile[quad * WEIGHT_STRIDE + y];
             EACH(c, OWN_COLUMNS) {
                 ivec4 value = tile[quad * QUAD_STRIDE + x + c * ACROSS];

@@ -34,6 +34,11 @@ layout(constant_id = 12) const uint SAME_LAYOUT = 2;
 // lavapipe's subgroup is one SIMD vector, and it takes a subgroup's barrier for a workgroup's.
 layout(constant_id = 13) const bool LOCKSTEP = false;
 layout(constant_id = 14) const uint SLICE = 64;  // columns of value per workgroup: the registers hold only so many
+layout(constant_id = 15) const uint STAGES = 1;  // tiles in shared memory. With two, a tile takes one barrier
+layout(constant_id = 16) const bool FUSES_SCALE = false;  // into the exponent, where it can. That takes registers
+
+// Up to here, a score that is fused into the subtraction differs too little from the rounded one to matter.
+const float MODERATE_MAX = 256.0;
 
 #define Left coopmat<ELEMENT, gl_ScopeSubgroup, M, N, gl_MatrixUseA>
 #define Right coopmat<ELEMENT, gl_ScopeSubgroup, N, N, gl_MatrixUseB>
@@ -41,6 +46,7 @@ layout(constant_id = 14) const uint SLICE = 64;  // columns of value per workgro
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
 #define EACH_ELEMENT(e, matrix) [[unroll]] for (int e = 0; e < matrix.length(); e++)
+#define EACH_SCORE(r, k, e) EACH(k, KEY_TILES) EACH(r, ROW_TILES) EACH_ELEMENT(e, row_sum[0])
 
 const uint INVOCATIONS = SUBGROUPS * LANES, ROWS = SUBGROUPS * ROW_TILES * M;
 const uint KEY_TILES = KEYS / N, DEPTH_TILES = (DEPTH + N - 1) / N, WIDTH_TILES = (SLICE + N - 1) / N;
@@ -51,8 +57,8 @@ const uint KEY_STRIDE = DEPTH_TILES * TILE_WORDS + 1, VALUE_STRIDE = WIDTH_TILES
 const uint KEY_LOADS = (KEYS * DEPTH_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 const uint VALUE_LOADS = (KEYS * SLICE_WORDS + INVOCATIONS - 1) / INVOCATIONS;
 
-shared uvec4 key_tile[KEYS * KEY_STRIDE];
-shared uvec4 value_tile[KEYS * VALUE_STRIDE];
+shared uvec4 key_tile[STAGES * KEYS * KEY_STRIDE];
+shared uvec4 value_tile[STAGES * KEYS * VALUE_STRIDE];
 shared float indices[M * N];
 shared float scratch[SUBGROUPS * M * N];
 shared ELEMENT narrow_scratch[SUBGROUPS * M * N];
@@ -90,16 +96,16 @@ void fetch_tile(Place place, uint first_key) {
     }
 }
 
-void stage_tile() {
+void stage_tile(uint at) {
     EACH(i, KEY_LOADS) {
         uint index = i * INVOCATIONS + invocation();
         bool inside = (i + 1) * INVOCATIONS <= KEYS * DEPTH_WORDS || index < KEYS * DEPTH_WORDS;
-        if (inside) key_tile[index / DEPTH_WORDS * KEY_STRIDE + index % DEPTH_WORDS] = next_keys[i];
+        if (inside) key_tile[(at + index / DEPTH_WORDS) * KEY_STRIDE + index % DEPTH_WORDS] = next_keys[i];
     }
     EACH(i, VALUE_LOADS) {
         uint index = i * INVOCATIONS + invocation();
         bool inside = (i + 1) * INVOCATIONS <= KEYS * SLICE_WORDS || index < KEYS * SLICE_WORDS;
-        if (inside) value_tile[index / SLICE_WORDS * VALUE_STRIDE + index % SLICE_WORDS] = next_values[i];
+        if (inside) value_tile[(at + index / SLICE_WORDS) * VALUE_STRIDE + index % SLICE_WORDS] = next_values[i];
     }
 }
 
@@ -172,7 +178,7 @@ void main() {
     fetch_tile(place, 0);
     for (uint i = invocation(); i < M * N; i += INVOCATIONS) indices[i] = float(i);
     // Where head_dim does not fill its last matrix, the padding is zeroed once and never written again.
-    for (uint key = invocation(); key < KEYS; key += INVOCATIONS) {
+    for (uint key = invocation(); key < STAGES * KEYS; key += INVOCATIONS) {
         key_tile[key * KEY_STRIDE + DEPTH_WORDS] = uvec4(0);
         value_tile[key * VALUE_STRIDE + SLICE_WORDS] = uvec4(0);
     }
@@ -204,8 +210,10 @@ void main() {
         row_max[r] = Sums(LOWEST);
     }
 
+    bool is_moderate = false;
     for (uint first_key = 0; first_key < place.keys; first_key += KEYS) {
-        stage_tile();
+        uint at = first_key % (STAGES * KEYS);
+        stage_tile(at);
         barrier();
         fetch_tile(place, first_key + KEYS);
 
@@ -214,54 +222,74 @@ void main() {
             EACH(r, ROW_TILES) scores[r][k] = Sums(0.0);
             EACH(d, DEPTH_TILES) {
                 Right key;
-                coopMatLoad(key, key_tile, k * N * KEY_STRIDE + d * TILE_WORDS, KEY_STRIDE, COLUMN_MAJOR);
+                coopMatLoad(key, key_tile, (at + k * N) * KEY_STRIDE + d * TILE_WORDS, KEY_STRIDE, COLUMN_MAJOR);
                 EACH(r, ROW_TILES) scores[r][k] = coopMatMulAdd(query[r][d], key, scores[r][k]);
-            }
-            EACH(r, ROW_TILES) EACH_ELEMENT(e, row_sum[0]) scores[r][k][e] = scaled(scores[r][k][e]);
-        }
-        if (needs_masking(place, first_key)) {
-            Sums positions = find_layout();
-            EACH_ELEMENT(e, positions) {
-                uint row = place.row + own_row + uint(positions[e]) / N, key = first_key + uint(positions[e]) % N;
-                EACH(r, ROW_TILES) EACH(k, KEY_TILES) scores[r][k][e] = masked(scores[r][k][e], place, row + r * M, key + k * N);
             }
         }
 
-        Sums largest[ROW_TILES];
-        bool too_large = false;
-        EACH(r, ROW_TILES) {
-            largest[r] = row_max[r];
-            EACH_ELEMENT(e, row_sum[0]) {
-                EACH(k, KEY_TILES) largest[r][e] = max(largest[r][e], scores[r][k][e]);
-                too_large = too_large || largest[r][e] - row_max[r][e] > HEADROOM;
+        // Either way, the products become exponents in base 2.
+        bool is_plain = FUSES_SCALE && is_moderate && !needs_masking(place, first_key);
+        if (is_plain) {
+            float excess = 0.0;
+            EACH(r, ROW_TILES) EACH_ELEMENT(e, row_sum[0]) {
+                float largest = scores[r][0][e];
+                EACH(k, KEY_TILES) largest = max(largest, scores[r][k][e]);
+                excess = max(excess, fma(largest, call.scale, -row_max[r][e]));
             }
+            is_plain = !subgroupAny(excess > HEADROOM);
         }
-        if (subgroupAny(too_large)) {
-            EACH(r, ROW_TILES) {
-                Sums new_max = row_maximum(largest[r]);
-                EACH_ELEMENT(e, new_max) {
-                    float rescale = weight(row_max[r][e], new_max[e]);
-                    row_sum[r][e] *= rescale;
-                    EACH(c, WIDTH_TILES) sums[r][c][e] *= rescale;
+        if (is_plain) {
+            EACH_SCORE(r, k, e) scores[r][k][e] = fma(scores[r][k][e], call.scale * LOG2_E, row_max[r][e] * -LOG2_E);
+        } else {
+            EACH_SCORE(r, k, e) scores[r][k][e] = scaled(scores[r][k][e]);
+            if (needs_masking(place, first_key)) {
+                Sums positions = find_layout();
+                EACH_ELEMENT(e, positions) {
+                    uint row = place.row + own_row + uint(positions[e]) / N, key = first_key + uint(positions[e]) % N;
+                    EACH(r, ROW_TILES) EACH(k, KEY_TILES) scores[r][k][e] = masked(scores[r][k][e], place, row + r * M, key + k * N);
                 }
-                row_max[r] = new_max;
             }
+
+            Sums largest[ROW_TILES];
+            bool too_large = false;
+            EACH(r, ROW_TILES) {
+                largest[r] = row_max[r];
+                EACH_ELEMENT(e, row_sum[0]) {
+                    EACH(k, KEY_TILES) largest[r][e] = max(largest[r][e], scores[r][k][e]);
+                    too_large = too_large || largest[r][e] - row_max[r][e] > HEADROOM;
+                }
+            }
+            if (subgroupAny(too_large)) {
+                float farthest = 0.0;
+                EACH(r, ROW_TILES) {
+                    Sums new_max = row_maximum(largest[r]);
+                    EACH_ELEMENT(e, new_max) {
+                        float rescale = weight(row_max[r][e], new_max[e]);
+                        row_sum[r][e] *= rescale;
+                        EACH(c, WIDTH_TILES) sums[r][c][e] *= rescale;
+                        farthest = max(farthest, abs(new_max[e]));
+                    }
+                    row_max[r] = new_max;
+                }
+                if (FUSES_SCALE) is_moderate = subgroupAll(farthest < MODERATE_MAX && call.scale > 0.0);
+            }
+            EACH_SCORE(r, k, e) scores[r][k][e] = exponent(scores[r][k][e], row_max[r][e]);
         }
 
         EACH(k, KEY_TILES) {
             Left weights[ROW_TILES];
             EACH(r, ROW_TILES) {
-                EACH_ELEMENT(e, row_sum[0]) scores[r][k][e] = weight(scores[r][k][e], row_max[r][e]);
+                EACH_ELEMENT(e, row_sum[0]) scores[r][k][e] = exp2(scores[r][k][e]);
                 weights[r] = to_operand(scores[r][k], same_layout);
                 row_sum[r] = coopMatMulAdd(weights[r], Right(ELEMENT(1.0)), row_sum[r]);
             }
             EACH(c, WIDTH_TILES) {
                 Right value;
-                coopMatLoad(value, value_tile, k * N * VALUE_STRIDE + c * TILE_WORDS, VALUE_STRIDE, ROW_MAJOR);
+                coopMatLoad(value, value_tile, (at + k * N) * VALUE_STRIDE + c * TILE_WORDS, VALUE_STRIDE, ROW_MAJOR);
                 EACH(r, ROW_TILES) sums[r][c] = coopMatMulAdd(weights[r], value, sums[r][c]);
             }
         }
-        barrier();
+        if (STAGES == 1) barrier();
     }
 
     Sums positions = find_layout();
