@@ -95,8 +95,16 @@ def sparse_programs(call, quantised, masked, adaptive=False):
     for kernel in [PORTABLE] + [HOPPER] * card.is_hopper:
         layout = geometry.Geometry.of(call, kernel.list_rows, 0.8, quantised, adaptive)._replace(masked=masked)
         passes = sparse.programs(call, layout, card)
-        yield from ((each.kernel.__name__, call.dtype if each is passes.weigh else torch.float32, each) for each in passes if each)
-        yield f"{kernel.name} {layout}", call.dtype, kernel.dense_programs(geometry.listed(call, layout), card, layout.mode)[0]
+        yield from (
+            (each.kernel.__name__, call.dtype if each is passes.weigh else torch.float32, each)
+            for each in passes
+            if each
+        )
+        yield (
+            f"{kernel.name} {layout}",
+            call.dtype,
+            kernel.dense_programs(geometry.listed(call, layout), card, layout.mode)[0],
+        )
 
 
 def approximate_programs():
@@ -106,7 +114,11 @@ def approximate_programs():
     yield from (("a pass", torch.float32, each) for each in (sample, *int8.programs(call)))
     for each in [call] + [problem(torch.float16, 40, mask="keys")] * full:
         for kernel in [PORTABLE] + [HOPPER] * card.is_hopper:
-            yield f"{kernel.name} int8", each.dtype, kernel.dense_programs(int8.quantised(each), card, Mode(int8=True))[0]
+            yield (
+                f"{kernel.name} int8",
+                each.dtype,
+                kernel.dense_programs(int8.quantised(each), card, Mode(int8=True))[0],
+            )
     yield from sparse_programs(call, quantised=False, masked=False)
     yield from sparse_programs(call, quantised=True, masked=True, adaptive=True)
     if full:

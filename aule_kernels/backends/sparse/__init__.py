@@ -95,12 +95,20 @@ def _picks(
 
 
 def _attend_to_heads(
-    attend: AttendToPicks, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, settings: Settings
+    attend: AttendToPicks,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    settings: Settings,
 ) -> Tensor:
     """Each tensor has heads as its first dimension."""
     (heads, queries, head_dim), is_masked = query.shape, None if bias is None else bias < bias.amax(1, keepdim=True)
     query_order, key_order = orders_of(query, key, is_masked)
-    keys = summarised(_rows(key, key_order), _rows(value, key_order), None if bias is None else bias.gather(1, key_order))
+    keys = summarised(
+        _rows(key, key_order), _rows(value, key_order), None if bias is None else bias.gather(1, key_order)
+    )
     # The last block is filled up with copies of the last query.
     rows = torch.cat([query_order, query_order[:, -1:].expand(-1, -queries % QUERY_BLOCK)], 1)
     own_keys = None

@@ -7,7 +7,15 @@ from aule_kernels.backends.base import Approximation, Backward, Forward, Kernel
 from aule_kernels.backends.triton import tuning
 from aule_kernels.backends.triton.card import Card, card_of
 from aule_kernels.backends.triton.installation import import_problem
-from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, MIN_INT8_LENGTH, MIN_SPARSE_LENGTH, Dense, Mode, approximation
+from aule_kernels.backends.triton.mode import (
+    EXACT,
+    KEY_BLOCK,
+    MIN_INT8_LENGTH,
+    MIN_SPARSE_LENGTH,
+    Dense,
+    Mode,
+    approximation,
+)
 from aule_kernels.backends.triton.portable.config import FEW_KEYS, Tile
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
@@ -110,7 +118,9 @@ class PortableKernel(TritonKernel):
 
         card, applied = card_of(problem.device), self.approximation(problem, settings).applied
         if "sparse" in applied:
-            geometry = Geometry.of(problem, self.list_rows, settings.sparsity, "int8" in applied, settings.max_error > 0)
+            geometry = Geometry.of(
+                problem, self.list_rows, settings.sparsity, "int8" in applied, settings.max_error > 0
+            )
             return sparse.prepare(self.prepare_dense, problem, card, geometry, settings.max_error)
         if "int8" in applied:
             return int8.prepare(self.prepare_dense, problem, card, self.int8_key_block(problem))

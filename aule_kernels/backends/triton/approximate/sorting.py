@@ -24,7 +24,6 @@ class OfKeys(NamedTuple):
 
     centres: Any
     value_priors: Any
-    scales: Any  # in int8
     means: Any  # of each group, less the centre
     groups: Any  # that each key went to
 
@@ -78,8 +77,8 @@ def _shares(bias):
 
 @triton.jit
 def sort_keys(
-    Tokens, Order, Bias, Sorted, Front, Priors, keys, layout, sorted_layout, front_layout, heads, length, groups, front,
-    DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+    Tokens, Order, Bias, Sorted, Scales, Front, Priors, keys, layout, sorted_layout, front_layout,
+    heads, length, groups, front, DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """The values, and in a later launch the `keys`. The first `groups` groups go into Sorted, behind `front` rows.
 
@@ -99,10 +98,10 @@ def sort_keys(
         shares, log_weight, Prior = None, 0.0, Priors + head * groups + block
         if Bias is not None:
             shares, log_weight = _shares(tl.load(Bias + head * length + rows))
-        if Sorted.dtype.element_ty == tl.int8:
+        if Scales is not None:
             steps, scale = to_steps(tokens.to(tl.float32) - centre, True)
             store_rows(SortedHead, sorted_layout, front + rows, inside, steps, DEPTH)
-            tl.store(keys.scales + head * (front // ROWS + groups) + front // ROWS + block, scale)
+            tl.store(Scales + head * (front // ROWS + groups) + front // ROWS + block, scale)
         else:
             store_rows(SortedHead, sorted_layout, front + rows, inside, tokens, DIM)
         mean, spread = _mean_and_spread(tokens.to(tl.float32), shares)

@@ -75,6 +75,7 @@ def _sort_keys(given: Operand, target: Operand, front: Operand, geometry: Geomet
         Order=ORDER,
         Bias=FLOATS if geometry.masked else None,
         Sorted=target.pointer,
+        Scales=FLOATS if target.dtype == torch.int8 else None,
         Front=front.pointer,
         Priors=FLOATS,
         keys=keys,
@@ -127,7 +128,7 @@ def _choose(problem: Problem, geometry: Geometry) -> Program:
 
 def programs(problem: Problem, geometry: Geometry, card: Card) -> Programs:
     given, targets = operands_of(problem), sorted_operands(problem, geometry)
-    of_keys = OfKeys(FLOATS, FLOATS, FLOATS if geometry.quantised else None, KEY_MEANS, INTEGERS)
+    of_keys = OfKeys(FLOATS, FLOATS, KEY_MEANS, INTEGERS)
     return Programs(
         _sort_queries(problem, geometry),
         _sort_keys(given.value, targets.value, targets.value, geometry, None),
@@ -176,9 +177,9 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
         key_means = per_head(targets.key, geometry.groups, depth, dtype=KEY_MEANS.dtype)
         value_priors, priors = (per_head(targets.key, geometry.groups) for _ in range(2))
         groups = per_head(targets.key, problem.keys, dtype=torch.int32)
-        of_keys, order = OfKeys(centres, value_priors, key_scales, key_means, groups), {"Order": key_order, "Bias": key_bias.keys}
+        of_keys, order = OfKeys(centres, value_priors, key_means, groups), {"Order": key_order, "Bias": key_bias.keys}
         sort_values(Tokens=tensors.value, **order, Sorted=value, Front=value, Priors=value_priors)
-        sort_keys(Tokens=tensors.key, **order, Sorted=key, Front=front, Priors=priors, keys=of_keys)
+        sort_keys(Tokens=tensors.key, **order, Sorted=key, Scales=key_scales, Front=front, Priors=priors, keys=of_keys)
         if geometry.quantised:
             quantise_front(Tokens=front, Centres=centres, Target=key, Scales=key_scales)
 

@@ -165,7 +165,11 @@ def _scale(block, key_scale, C: gl.constexpr):
 def _find_edge(block, step, shape, C: gl.constexpr):
     """What `_masked` needs, loaded before the products: a tile's one row of bias, or else its first key."""
     if C.sparse:
-        keys, first_key, row = gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))), step * C.keys, block.mask
+        keys, first_key, row = (
+            gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))),
+            step * C.keys,
+            block.mask,
+        )
         if C.key_bias:
             if first_key >= block.mask_row_stride:
                 row = block.key_bias
@@ -211,17 +215,21 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
     if EDGE:
         edge = _find_edge(block, step, shape, C)
     last_weights = unpack(state.weights, rings.value.tiles, operand_layout(C.width))
-    key = acquire(rings.key, state.key_at)
-    value = acquire(rings.value, state.value_at)
     if C.overlapped:
+        key = acquire(rings.key, state.key_at)
+        value = acquire(rings.value, state.value_at)
         products = _products(query, key, C, True)
-    out = warpgroup_mma(last_weights, value, state.out, is_async=True)
-    if not C.overlapped:
-        out, last_weights = warpgroup_mma_wait(0, deps=[out, last_weights])
+        out = warpgroup_mma(last_weights, value, state.out, is_async=True)
+        scale = _scale(block, state.key_scale, C)
+        next_key_scale = _key_scale(block, step + 1, shape, C)  # a tile ahead, or the products would wait for it
+    else:
+        key_scale, next_key_scale = _key_scale(block, step, shape, C), state.key_scale
+        value = acquire(rings.value, state.value_at)
+        out = warpgroup_mma(last_weights, value, state.out, is_async=True)
+        key = acquire(rings.key, state.key_at)
+        out = warpgroup_mma_wait(0, deps=[out])
         products = _products(query, key, C, True)
-        release(rings.value, state.value_at)
-    scale = _scale(block, state.key_scale, C)
-    next_key_scale = _key_scale(block, step + 1, shape, C)  # a tile ahead, or the products would wait for it
+        scale = _scale(block, key_scale, C)
 
     products = _floats(warpgroup_mma_wait(1 if C.overlapped else 0, deps=[products]))
     row_max, row_sums = state.row_max, state.row_sums
@@ -256,8 +264,7 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
         out *= per_row(rescale, out)
         row_sums *= per_row(rescale, row_sums)
     release(rings.key, state.key_at)
-    if C.overlapped:
-        release(rings.value, state.value_at)
+    release(rings.value, state.value_at)
     key_at, value_at = advance(rings.key.tiles, state.key_at), advance(rings.value.tiles, state.value_at)
     return State(out, pack(weights, value.dtype), row_sums + sums, row_max, key_at, value_at, next_key_scale)
 

@@ -48,7 +48,7 @@ TALL: dict[str, Any] = {
 }
 # int8 scores leave the tensor cores waiting on each tile's barriers, so heads of 128 take tiles twice as long.
 # The registers then hold scores or weights, not both, and only the other consumers' products overlap a softmax.
-LONG_INT8: dict[str, Any] = {"keys": 2 * KEY_BLOCK, "key_stages": 3, "value_stages": 2, "overlapped": False}
+LONG_INT8: dict[str, Any] = {"keys": 2 * KEY_BLOCK, "key_stages": 2, "value_stages": 2, "overlapped": False}
 # Splitting the last round costs a trip through memory and a launch: about this many tiles of 128 x 128 x 128.
 SPLIT_COST = 7
 MERGE_ROWS = 16

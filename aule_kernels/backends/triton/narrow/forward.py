@@ -28,7 +28,14 @@ from aule_kernels.backends.triton.portable.forward import (
 )
 from aule_kernels.backends.triton.portable.parts import in_registers, row_magnitudes
 from aule_kernels.backends.triton.portable.scores import LN_2, LOG2_E, NEG_INF, find_scoring
-from aule_kernels.backends.triton.portable.tiles import Matrix, TileRange, edge_count, find_block, find_sequence, per_query
+from aule_kernels.backends.triton.portable.tiles import (
+    Matrix,
+    TileRange,
+    edge_count,
+    find_block,
+    find_sequence,
+    per_query,
+)
 
 # No partial sum of a score exceeds |query| |key|. Up to this, in base 2, its rounding in fp16 stays under that of a
 # bf16 output. Real video heads reach 61.
@@ -152,7 +159,10 @@ def _try_converted(block, scoring, tiles, converted, head, rule, C: tl.constexpr
             softmax = attend_in_spans(scorer, value_rows, start, stop, rule, False, C)
     else:
         scales = tl.full([C.rows], LOG2_E, tl.float32) * block.scale
-        safe, centred = True, (longest_row(block.query) + LEAST_LENGTH) * (key_peak + LEAST_LENGTH) <= LARGEST_FP16_SCORE
+        safe, centred = (
+            True,
+            (longest_row(block.query) + LEAST_LENGTH) * (key_peak + LEAST_LENGTH) <= LARGEST_FP16_SCORE,
+        )
         if centred:
             halved = Scorer(in_registers(_to_fp16(block.query), C), key_rows, scales, 0, block.first_row, scoring)
             softmax = attend_in_spans(halved, value_rows, start, stop, rule, True, C)
@@ -208,4 +218,6 @@ def attention(inputs, converted, Out, layouts, shape, rule, C: tl.constexpr):
     # The queries are loaded anew, so that they hold no registers above.
     again = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
     left = TileRange(tiles.start, tiles.inner_start, done, tiles.stop)
-    store_output(per_query(Out, layouts.out, sequence, head), attend_to_edges(softmax, again, left, scoring, rule, C), block, C)
+    store_output(
+        per_query(Out, layouts.out, sequence, head), attend_to_edges(softmax, again, left, scoring, rule, C), block, C
+    )
