@@ -212,7 +212,7 @@ void main() {
 
     bool is_moderate = false;
     for (uint first_key = 0; first_key < place.keys; first_key += KEYS) {
-        uint at = first_key % (STAGES * KEYS);
+        uint at = STAGES == 1 ? 0 : first_key % (STAGES * KEYS);
         stage_tile(at);
         barrier();
         fetch_tile(place, first_key + KEYS);
