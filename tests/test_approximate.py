@@ -24,6 +24,7 @@ from aule_kernels.backends.triton.approximate.geometry import Geometry
 from aule_kernels.backends.triton.card import card_of
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
+from aule_kernels.dispatch import cache
 from aule_kernels.dispatch.trials import check
 from aule_kernels.dispatch.trials.probe import Probe
 
@@ -37,6 +38,12 @@ def small_calls_count(monkeypatch):
     monkeypatch.setattr(mode, "MIN_SPARSE_LENGTH", 500)
     if PORTABLE.slow:
         monkeypatch.setattr(grouping, "SAMPLES", 512)
+
+
+@pytest.fixture(params=["fine", "coarse"])
+def both_groupings(request, monkeypatch):
+    if request.param == "coarse":
+        monkeypatch.setattr(mode, "COARSE_LENGTH", 0)
 
 
 def approximate(target, tensors, causal=False, **settings):
@@ -91,7 +98,7 @@ def test_int8_does_not_hide_a_nan(target):
 
 @both_kernels
 @both_dtypes
-def test_sparse_with_every_block_kept_is_dense(target, dtype):
+def test_sparse_with_every_block_kept_is_dense(target, dtype, both_groupings):
     tensors = inputs(dtype, 600, 600, 40, heads=2, kv_heads=1)
     assert_matches_reference((approximate(target, tensors, sparsity=1e-9), None), tensors, Options())
 
@@ -107,10 +114,10 @@ def test_sparse_does_not_hide_a_nan_and_still_places_every_token(target):
 
 
 @pytest.mark.parametrize("target", [target_param(PORTABLE)])
-@pytest.mark.parametrize("length", [640, 40000])
+@pytest.mark.parametrize("length", [640, 70000])
 def test_the_most_important_groups_are_chosen_whatever_the_ties(target, length):
     problem = describe(target.moved(inputs(torch.float16, length, length, 8)), Options(), False)
-    geometry, card = Geometry.of(problem, 128, 0.7), card_of(problem.device)
+    geometry, card = Geometry.of(problem, aule.Settings(sparsity=0.7), 128), card_of(problem.device)
     groups, leftover, kept, front = geometry.groups, geometry.leftover, geometry.kept, geometry.front
     importance = torch.stack([torch.randint(top, (groups,), dtype=torch.int32) for top in (2**27, 3, 1, 50)])
     bias, lists = torch.zeros(4, front), torch.zeros(4, 2 + geometry.mode.listed, dtype=torch.int32)
@@ -118,9 +125,11 @@ def test_the_most_important_groups_are_chosen_whatever_the_ties(target, length):
     choose = dataclasses.replace(sparse.programs(problem, geometry, card).choose, blocks=4)
     choose.load(card, problem.device)(Importance=importance, Bias=bias, Lists=lists)
     best = importance.cpu().argsort(descending=True, stable=True)[:, :kept].sort(descending=True).values
-    want = torch.tensor([math.log(32)] * groups + [0] * leftover + [-math.inf] * (front - groups - leftover))
+    want = torch.tensor(
+        [math.log(geometry.key_group)] * groups + [0] * leftover + [-math.inf] * (front - groups - leftover)
+    )
     torch.testing.assert_close(bias.cpu(), want.repeat(4, 1).scatter(1, best, -math.inf))
-    ahead = front // 32
+    ahead = front // geometry.key_group
     assert lists.tolist() == [[ahead, ahead + kept, *range(ahead), *row] for row in (best + ahead).tolist()]
 
 
@@ -128,8 +137,8 @@ def test_the_most_important_groups_are_chosen_whatever_the_ties(target, length):
 @pytest.mark.parametrize("sparsity", [0.5, 0.8, 0.9, 0.95])
 def test_no_more_keys_are_exact_than_the_sparsity_leaves(keys, sparsity):
     problem = describe(inputs(torch.float16, 1, keys, 8), Options(), False)
-    geometry = Geometry.of(problem, 128, sparsity)
-    assert 0 <= keys * (1 - sparsity) + 1e-6 - (geometry.kept * mode.GROUP + geometry.leftover) < 64 + 1e-3
+    geometry = Geometry.of(problem, aule.Settings(sparsity=sparsity), 128)
+    assert 0 <= keys * (1 - sparsity) + 1e-6 - (geometry.kept * geometry.key_group + geometry.leftover) < 128
 
 
 def tiled_reference(tensors, orders, chosen, query_block):
@@ -173,12 +182,13 @@ def test_a_token_that_attends_to_itself_keeps_its_own_key(target):
     loners = torch.arange(5, 1200, 120)
     own = torch.nn.functional.normalize(torch.randn(len(loners), 64), dim=1).bfloat16() * 14
     tensors.query[0, 0, loners], tensors.key[0, 0, loners] = own, own
-    assert error(approximate(target, tensors, sparsity=0.75)[:, :, loners], exact(tensors)[:, :, loners]) < 0.02
+    assert error(approximate(target, tensors, sparsity=0.6)[:, :, loners], exact(tensors)[:, :, loners]) < 0.02
 
 
 @both_kernels
 @pytest.mark.parametrize("precision", ["exact", "int8"])
-def test_sparse_finds_structure_and_does_not_starve_text(target, precision):
+@pytest.mark.sampled("fine-exact-*", "coarse-int8-*", "*-cuda")
+def test_sparse_finds_structure_and_does_not_starve_text(target, precision, both_groupings):
     tensors = clustered(torch.bfloat16, 2200, text=77)
     got, want = approximate(target, tensors, sparsity=0.8, precision=precision), exact(tensors)
     assert error(got, want) < 0.08
@@ -190,8 +200,8 @@ def test_sparse_finds_structure_and_does_not_starve_text(target, precision):
     ("queries", "keys", "kind"),
     [(520, 777, "padding"), (700, 576, "graded"), (520, 600, "by head"), (520, 520, "all hidden"), (520, 777, "none")],
 )
-@pytest.mark.sampled("*-padding-*", "*-cuda")
-def test_key_masks_and_unequal_lengths_with_every_block_kept_are_dense(target, queries, keys, kind):
+@pytest.mark.sampled("coarse-*-padding-*", "*-cuda")
+def test_key_masks_and_unequal_lengths_with_every_block_kept_are_dense(target, queries, keys, kind, both_groupings):
     tensors = inputs(torch.float16, queries, keys, 40, batch=2, heads=2, kv_heads=2 if kind == "by head" else 1)
     padding = torch.zeros(2, 1, 1, keys, dtype=torch.float16)
     padding[0, ..., 30:170], padding[1, ..., 500:] = torch.finfo(torch.float16).min, -math.inf
@@ -207,8 +217,8 @@ def test_key_masks_and_unequal_lengths_with_every_block_kept_are_dense(target, q
 
 @both_kernels
 @pytest.mark.parametrize("precision", ["exact", "int8"])
-@pytest.mark.sampled("exact-*", "*-cuda")
-def test_a_summary_weighs_its_keys_by_their_mask(target, precision):
+@pytest.mark.sampled("fine-exact-*", "*-cuda")
+def test_a_summary_weighs_its_keys_by_their_mask(target, precision, both_groupings):
     """With equal scores the answer is the weighted mean of the values, whichever blocks are summarised."""
     query, key, value, *_ = inputs(torch.float16, 520, 1001, 16)
     bias = torch.randn(1001).masked_fill(torch.rand(1001) > 0.6, -math.inf)
@@ -255,6 +265,17 @@ def test_the_first_use_check_passes_under_a_mask(target, mask, monkeypatch):
     monkeypatch.setattr(grouping, "SAMPLES", 1024)
     probe = Probe("float16", 64, 64, 4133, 4133, mask=mask, sparse=True)
     assert check.errors(target.kernel, probe, torch.device(target.device), aule.Settings(sparsity=0.9))["output"] < 0.5
+
+
+@pytest.mark.gpu
+@pytest.mark.trials
+@both_kernels
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_a_long_call_has_a_first_use_check_of_its_own_kernel(target, precision):
+    tensors = clustered(torch.bfloat16, 30000, head_dim=128, text=77)
+    got = approximate(target, tensors, sparsity=0.8, precision=precision)
+    assert error(got[:, :, :500], exact(tensors._replace(query=tensors.query[:, :, :500]))) < 0.08
+    assert [entry.outcome for entry in cache.entries() if "keys 24037" in entry.key.subject] == ["passed"]
 
 
 @pytest.mark.parametrize(

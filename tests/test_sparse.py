@@ -156,15 +156,19 @@ def with_loners(tensors, count):
     return Tensors(query, key, value), loners
 
 
-def test_a_token_that_attends_to_itself_keeps_its_own_key():
+@pytest.fixture
+def no_spreads(monkeypatch):
+    """A loner's value would give its group away."""
+    monkeypatch.setattr(ranking, "_log_spreads", lambda rows, tokens: torch.zeros_like(rows[:, : tokens // 32, 0]))
+
+
+def test_a_token_that_attends_to_itself_keeps_its_own_key(no_spreads):
     tensors, loners = with_loners(clustered(torch.float32, 4200), 30)
     assert error(run("sdpa", tensors, 0.8), tensors, loners) < 0.02
 
 
-def test_max_error_finds_the_few_rows_that_hold_most_of_the_error(monkeypatch):
-    """Without the votes and the spreads, the ranking misses those rows."""
+def test_max_error_finds_the_few_rows_that_hold_most_of_the_error(no_spreads, monkeypatch):
     monkeypatch.setattr(ranking, "OWN_KEY_VOTE", 0)
-    monkeypatch.setattr(ranking, "_log_spreads", lambda rows, tokens: torch.zeros_like(rows[:, : tokens // 32, 0]))
     tensors, _ = with_loners(clustered(torch.float32, 4200), 5)
     assert error(run("sdpa", tensors, 0.8), tensors) > 0.2
     assert error(run("sdpa", tensors, 0, max_error=0.1), tensors) < 0.13

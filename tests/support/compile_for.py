@@ -16,12 +16,13 @@ from aule_kernels.backends.triton.approximate import geometry, grouping, int8, s
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.kv_cache import plan as kv_cache_plan
 from aule_kernels.backends.triton.launch import check_parameters
-from aule_kernels.backends.triton.mode import Mode
+from aule_kernels.backends.triton.mode import COARSE_LENGTH, Mode
 from aule_kernels.backends.triton.portable import plan
 from aule_kernels.backends.triton.prologue import plan as prologue_plan
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, describe_cached
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.prologue import Recipe, Stream
+from aule_kernels.core.settings import Settings
 
 MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma|v_mfma|v_wmma")
 # Cards share their fp32 tiles, which on wide heads compile slowly. If they fit these, they fit.
@@ -92,8 +93,9 @@ def hopper_backward_programs():
 
 
 def sparse_programs(call, quantised, masked, adaptive=False):
+    settings = Settings(sparsity=0.8, max_error=0.1 * adaptive)
     for kernel in [PORTABLE] + [HOPPER] * card.is_hopper:
-        layout = geometry.Geometry.of(call, kernel.list_rows, 0.8, quantised, adaptive)._replace(masked=masked)
+        layout = geometry.Geometry.of(call, settings, kernel.list_rows, quantised)._replace(masked=masked)
         passes = sparse.programs(call, layout, card)
         yield from (
             (each.kernel.__name__, call.dtype if each is passes.weigh else torch.float32, each)
@@ -119,10 +121,11 @@ def approximate_programs():
                 each.dtype,
                 kernel.dense_programs(int8.quantised(each), card, Mode(int8=True))[0],
             )
-    yield from sparse_programs(call, quantised=False, masked=False)
+    yield from sparse_programs(problem(torch.bfloat16, 128, COARSE_LENGTH), quantised=False, masked=False)
     yield from sparse_programs(call, quantised=True, masked=True, adaptive=True)
     if full:
-        yield from sparse_programs(problem(torch.float16, 40), quantised=True, masked=False)
+        yield from sparse_programs(problem(torch.float16, 40), quantised=False, masked=False)
+        yield from sparse_programs(problem(torch.float16, 128, COARSE_LENGTH), quantised=True, masked=True)
 
 
 def kv_cache_programs():

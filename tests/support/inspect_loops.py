@@ -56,7 +56,7 @@ def programs():
                 yield name, call, kernel.programs(call, settings)[0]
     for quantised in (False, True) if card.is_amd else ():
         call = problem(BF16, 128)
-        geometry = Geometry.of(call, PORTABLE.list_rows, 0.8, quantised)
+        geometry = Geometry.of(call, aule.Settings(sparsity=0.8), PORTABLE.list_rows, quantised)
         yield "sparse", call, PORTABLE.dense_programs(listed(call, geometry), card, geometry.mode)[0]
 
 

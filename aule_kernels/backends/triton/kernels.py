@@ -8,13 +8,16 @@ from aule_kernels.backends.triton import tuning
 from aule_kernels.backends.triton.card import Card, card_of
 from aule_kernels.backends.triton.installation import import_problem
 from aule_kernels.backends.triton.mode import (
+    COARSE_LENGTH,
     EXACT,
+    GROUP,
     KEY_BLOCK,
     MIN_INT8_LENGTH,
     MIN_SPARSE_LENGTH,
     Dense,
     Mode,
     approximation,
+    key_group,
 )
 from aule_kernels.backends.triton.portable.config import FEW_KEYS, Tile
 from aule_kernels.core.problem import HALF_DTYPES, Problem
@@ -42,7 +45,8 @@ class TritonKernel(Kernel):
 
     def probe_lengths(self, problem: Problem, settings: Settings) -> tuple[int, int]:
         if applied := self.approximation(problem, settings).applied:
-            length = (MIN_SPARSE_LENGTH if "sparse" in applied else MIN_INT8_LENGTH) + 37
+            least = MIN_SPARSE_LENGTH if key_group(problem, settings) == GROUP else COARSE_LENGTH
+            length = (least if "sparse" in applied else MIN_INT8_LENGTH) + 37
             return length, length
         return 203, 77 if problem.keys <= FEW_KEYS else self.probe_keys
 
@@ -118,9 +122,7 @@ class PortableKernel(TritonKernel):
 
         card, applied = card_of(problem.device), self.approximation(problem, settings).applied
         if "sparse" in applied:
-            geometry = Geometry.of(
-                problem, self.list_rows, settings.sparsity, "int8" in applied, settings.max_error > 0
-            )
+            geometry = Geometry.of(problem, settings, self.list_rows, "int8" in applied)
             return sparse.prepare(self.prepare_dense, problem, card, geometry, settings.max_error)
         if "int8" in applied:
             return int8.prepare(self.prepare_dense, problem, card, self.int8_key_block(problem))

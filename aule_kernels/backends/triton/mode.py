@@ -12,7 +12,9 @@ from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
 
 KEY_BLOCK = 64  # keys that share an int8 scale in a dense call
-GROUP = ranking.GROUP  # of a sparse call: two to a block
+GROUP = ranking.GROUP  # of a sparse call's queries, and of its keys
+# From here on, groups of keys are twice as large. They are still alike, and half as many means take half the time.
+COARSE_LENGTH = 24_000
 MAX_HEAD_DIM = 128
 # Below these, the passes before the kernel cost more than they save.
 MIN_INT8_LENGTH = 1024
@@ -33,7 +35,7 @@ class Aids(NamedTuple):
 class Mode(NamedTuple):
     """With `int8`, query and key are int8, and come with scales.
 
-    With `listed`, each block of `list_rows` queries visits only the groups of keys in its list, of that many at most.
+    With `listed`, each block of `list_rows` queries visits only the groups of `key_group` keys in its list.
     A list starts with two even counts: of the groups that are masked, which come first, and of them all. Those at the
     front of the keys are under the block's row of the mask. With `key_bias`, others may follow, under that bias.
     """
@@ -41,6 +43,7 @@ class Mode(NamedTuple):
     int8: bool = False
     listed: int = 0
     list_rows: int = 0
+    key_group: int = 0
     key_bias: bool = False
 
     @property
@@ -52,6 +55,11 @@ class Mode(NamedTuple):
 
 EXACT, NO_AIDS = Mode(), Aids()
 Dense = Callable[..., Result]  # of Tensors, and Aids
+
+
+def key_group(problem: Problem, settings: Settings) -> int:
+    """`max_error` tries its densities on the plain definition, whose groups are always small."""
+    return GROUP if problem.keys < COARSE_LENGTH or settings.max_error else 2 * GROUP
 
 
 def approximation(problem: Problem, settings: Settings) -> Approximation:

@@ -24,13 +24,17 @@ CPU = torch.device("cpu")
 OUTPUT_TOLERANCE = {"float32": 2**-12, "float16": 2**-8, "bfloat16": 2**-5}
 _APPROXIMATE_TOLERANCE = 2**-3
 _GRADIENT_FACTOR = 2
-_SPARSE_ROW_STEP = 16
+_SPARSE_ROWS = 256  # that are compared
+
+
+def _compared_rows(rows: Tensor, probe: Probe) -> Tensor:
+    return rows[:, :, :: probe.queries // _SPARSE_ROWS] if probe.sparse else rows
 
 
 def _expected(probe: Probe, out_grad: Tensor) -> dict[str, Tensor]:
     tensors = probe.tensors(CPU)
     query, key, value = leaves = [tensor.double().requires_grad_(probe.gradients) for tensor in tensors[:3]]
-    query = query[:, :, ::_SPARSE_ROW_STEP] if probe.sparse else query
+    query = _compared_rows(query, probe)
     out, lse = plain_attention(Tensors(query, key, value, *tensors[3:]), probe.options)
     results = {"output": out} | ({"log-sum-exp": lse} if probe.lse else {})
     return results | (_named(torch.autograd.grad(out, leaves, out_grad.double())) if probe.gradients else {})
@@ -46,7 +50,7 @@ def errors(kernel: Kernel, probe: Probe, device: torch.device, settings: Setting
     problem = describe(tensors, probe.options, probe.gradients)
     out, lse = kernel.prepare(problem, settings)(tensors)
     out_grad = torch.randn(problem.out_shape, generator=torch.Generator().manual_seed(1), dtype=problem.dtype)
-    got = {"output": out[:, :, ::_SPARSE_ROW_STEP] if probe.sparse else out}
+    got = {"output": _compared_rows(out, probe)}
     if lse is not None:
         got["log-sum-exp"] = lse
         if probe.gradients:

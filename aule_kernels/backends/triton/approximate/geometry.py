@@ -10,43 +10,45 @@ import torch
 import triton
 
 from aule_kernels.backends.triton.approximate.operands import Operand, Operands, dense_strides, operands_of
-from aule_kernels.backends.triton.mode import GROUP, KEY_BLOCK, Mode
+from aule_kernels.backends.triton.mode import Mode, key_group
 from aule_kernels.core.problem import Mask, Problem, strides_like
+from aule_kernels.core.settings import Settings
 
 
 class Geometry(NamedTuple):
     query_block: int  # queries that share a list
     query_blocks: int
-    groups: int  # of keys, in pairs
+    key_group: int  # keys that are kept or summarised together
+    groups: int  # in pairs, since two small ones fill a tile
     leftover: int  # keys
-    kept: int  # groups, in pairs
+    kept: int  # groups
     front: int  # rows
     adaptive: bool  # each head keeps as many groups as it needs, and at least `kept`
     masked: bool
     quantised: bool
 
     @classmethod
-    def of(
-        cls, problem: Problem, query_block: int, sparsity: float, quantised: bool = False, adaptive: bool = False
-    ) -> "Geometry":
-        pairs, leftover = divmod(problem.keys, KEY_BLOCK)
-        exact_keys = int(round(problem.keys * (1 - sparsity), 3)) if sparsity else 0
+    def of(cls, problem: Problem, settings: Settings, query_block: int, quantised: bool = False) -> "Geometry":
+        pair = 2 * key_group(problem, settings)
+        pairs, leftover = divmod(problem.keys, pair)
+        exact_keys = int(round(problem.keys * (1 - settings.sparsity), 3)) if settings.sparsity else 0
         return cls(
             query_block,
             query_blocks=triton.cdiv(problem.queries, query_block),
+            key_group=pair // 2,
             groups=2 * pairs,
             leftover=leftover,
-            kept=2 * max((exact_keys - leftover) // KEY_BLOCK, 1),
-            front=triton.cdiv(2 * pairs + leftover, KEY_BLOCK) * KEY_BLOCK,
-            adaptive=adaptive,
+            kept=2 * max((exact_keys - leftover) // pair, 1),
+            front=triton.cdiv(2 * pairs + leftover, pair) * pair,
+            adaptive=settings.max_error > 0,
             masked=problem.mask is not None,
             quantised=quantised,
         )
 
     @property
     def mode(self) -> Mode:
-        listed = self.front // GROUP + (self.groups if self.adaptive else self.kept)
-        return Mode(self.quantised, listed, self.query_block, key_bias=self.masked)
+        listed = self.front // self.key_group + (self.groups if self.adaptive else self.kept)
+        return Mode(self.quantised, listed, self.query_block, self.key_group, key_bias=self.masked)
 
 
 def padded(operand: Operand, length: int, quantised: bool = False, keeps_order: bool = False) -> Operand:
@@ -59,7 +61,7 @@ def padded(operand: Operand, length: int, quantised: bool = False, keeps_order: 
 
 def sorted_operands(problem: Problem, geometry: Geometry) -> Operands:
     """The query keeps its order of heads and rows, which the output follows."""
-    (query, key, value), keys = operands_of(problem), geometry.front + geometry.groups * GROUP
+    (query, key, value), keys = operands_of(problem), geometry.front + geometry.groups * geometry.key_group
     return Operands(
         padded(query, problem.queries, geometry.quantised, keeps_order=True),
         padded(key, keys, geometry.quantised),

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from aule_kernels.backends.sparse import key_bias
-from aule_kernels.backends.triton.mode import GROUP, KEY_BLOCK
 from aule_kernels.core.problem import Problem
 
 
@@ -29,10 +28,10 @@ def bias_of(problem: Problem, mask: Tensor) -> Tensor:
     return (bias - bias.amax(2, keepdim=True).nan_to_num_(neginf=0)).flatten(0, 1).contiguous()
 
 
-def sorted_bias(bias: Tensor, order: Tensor) -> SortedBias:
+def sorted_bias(bias: Tensor, order: Tensor, key_group: int) -> SortedBias:
     bias = bias.gather(1, order)
-    leftover = bias.shape[1] % KEY_BLOCK
+    leftover = bias.shape[1] % (2 * key_group)
     in_groups, left_over = bias.split([bias.shape[1] - leftover, leftover], 1)
-    front = torch.cat([in_groups.unflatten(1, (-1, GROUP)).logsumexp(2), left_over], 1)
-    front = pad(front, (0, -front.shape[1] % KEY_BLOCK), value=-math.inf)
+    front = torch.cat([in_groups.unflatten(1, (-1, key_group)).logsumexp(2), left_over], 1)
+    front = pad(front, (0, -front.shape[1] % (2 * key_group)), value=-math.inf)
     return SortedBias(bias, torch.cat([front, in_groups], 1))

@@ -1,6 +1,5 @@
 """The kernels that find, for each block of queries, the groups of keys that it attends to exactly."""
 
-import math
 from typing import Any, NamedTuple
 
 import triton
@@ -11,9 +10,7 @@ from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.approximate.kernels import dot
 
 GROUP = tl.constexpr(mode.GROUP)
-LOG2_GROUP = tl.constexpr(math.log2(mode.GROUP))
-LOG_GROUP = tl.constexpr(math.log(mode.GROUP))
-CLEAR_GROUP = tl.constexpr(math.log(mode.GROUP) - 1e-5)  # the least, after rounding, if no key has a bias
+ROUNDING = tl.constexpr(1e-5)  # of the log of a group's weight
 OWN_KEY_VOTE = tl.constexpr(ranking.OWN_KEY_VOTE)
 # Importance is a whole number, so that votes add up the same in any order. A group of queries has this much to give.
 FULL_VOTE = tl.constexpr(2.0**22)
@@ -45,7 +42,8 @@ def _whole(shares):
 @triton.jit
 def weigh(
     QueryMeans, KeyMeans, Priors, own_keys, Importance, group, queries, groups, scale, has_own_keys,
-    DEPTH: tl.constexpr, BLOCKS: tl.constexpr, PER_BLOCK: tl.constexpr, INTERPRETED: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCKS: tl.constexpr, PER_BLOCK: tl.constexpr, KEY_GROUP: tl.constexpr,
+    INTERPRETED: tl.constexpr,
 ):  # fmt: skip
     """For `BLOCKS` blocks of queries, the attention that the means of their groups pay to those of the keys' groups.
 
@@ -92,7 +90,7 @@ def weigh(
         own_groups = tl.load(own_keys.groups + head // group * queries + tokens)
         votes &= own_groups < groups  # the other keys are exact anyway
         own_scores = tl.load(own_keys.scores + head * queries + voters, votes, 0.0) * scale
-        own_scores += tl.load(Priors + own_groups, votes, 0.0) - LOG2_GROUP
+        own_scores += tl.load(Priors + own_groups, votes, 0.0) - tl.log2(KEY_GROUP * 1.0)
         own_shares = OWN_KEY_VOTE * FULL_VOTE / (1 + row_sum[:, None] * tl.exp2(row_max[:, None] - own_scores))
         tl.atomic_add(Importance + slot_blocks[:, None] * groups + own_groups, _whole(own_shares), votes, sem="relaxed")
 
@@ -104,9 +102,13 @@ def _load_chunk(Importance, start, groups):
 
 
 @triton.jit
-def choose(Importance, KeyBias, Bias, Lists, Needed, group, query_blocks, listed, groups, leftover, kept, front):
+def choose(
+    Importance, KeyBias, Bias, Lists, Needed, group, query_blocks, listed, groups, leftover, kept, front,
+    KEY_GROUP: tl.constexpr,
+):  # fmt: skip
     """For one block of queries, its list of groups and the bias of the front's tokens."""
-    row, front_groups = tl.program_id(0).to(tl.int64), front // GROUP
+    row, front_groups = tl.program_id(0).to(tl.int64), front // KEY_GROUP
+    log_size = tl.log(KEY_GROUP * 1.0)
     Importance, Bias, Lists = Importance + row * groups, Bias + row * front, Lists + row * (2 + listed)
     if Needed is not None:
         kept = tl.minimum(tl.maximum(tl.load(Needed + row // query_blocks) + 1 & -2, kept), groups)
@@ -127,11 +129,11 @@ def choose(Importance, KeyBias, Bias, Lists, Needed, group, query_blocks, listed
         chosen = (importance > least) | ((ties != 0) & (tl.cumsum(ties, 0) <= ties_left))
         tl.store(Lists + 2 + own, own, own < front_groups)
         if KeyBias is None:
-            bias = tl.where(own >= groups + leftover, -float("inf"), tl.where(own < groups, LOG_GROUP, 0.0))
+            bias = tl.where(own >= groups + leftover, -float("inf"), tl.where(own < groups, log_size, 0.0))
             clear = chosen
         else:
-            bias = tl.load(KeyBias + row // query_blocks // group * (front + groups * GROUP) + own, own < front)
-            clear = chosen & (bias >= CLEAR_GROUP)
+            bias = tl.load(KeyBias + row // query_blocks // group * (front + groups * KEY_GROUP) + own, own < front)
+            clear = chosen & (bias >= log_size - ROUNDING)
             masked = chosen & ~clear
             tl.store(Lists + 1 + masked_count + tl.cumsum(masked.to(tl.int32), 0), front_groups + own, masked)
             masked_count += tl.sum(masked.to(tl.int32))

@@ -25,7 +25,7 @@ from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.core.problem import Problem, Tensors
 
 WEIGHED_QUERIES = 2048  # by one thread block, at most
-SORTING_WARPS = 1  # then a sum down the rows needs no shared memory
+SORTING_WARPS = 1  # for 32 tokens. With more, the sums down the rows wait on shared memory
 KEY_MEANS = Pointer(torch.bfloat16)
 
 
@@ -70,8 +70,8 @@ def _sort_queries(problem: Problem, geometry: Geometry) -> Program:
 def _sort_keys(given: Operand, target: Operand, front: Operand, geometry: Geometry, keys: OfKeys | None) -> Program:
     return given.program(
         sorting.sort_keys,
-        GROUP,
-        SORTING_WARPS,
+        geometry.key_group,
+        SORTING_WARPS * geometry.key_group // GROUP,
         Order=ORDER,
         Bias=FLOATS if geometry.masked else None,
         Sorted=target.pointer,
@@ -88,7 +88,8 @@ def _sort_keys(given: Operand, target: Operand, front: Operand, geometry: Geomet
 
 def _quantise_front(problem: Problem, geometry: Geometry) -> Program:
     front, target = _key_front(problem, geometry), sorted_operands(problem, geometry).key
-    return int8.program(front, target.strides, target.shape[2] // GROUP, centred=True, rows=GROUP)
+    scales = target.shape[2] // geometry.key_group
+    return int8.program(front, target.strides, scales, centred=True, rows=geometry.key_group)
 
 
 def _weigh(problem: Problem, geometry: Geometry, card: Card) -> Program:
@@ -105,7 +106,7 @@ def _weigh(problem: Problem, geometry: Geometry, card: Card) -> Program:
         "scale": problem.scale * math.log2(math.e),
         "has_own_keys": int(problem.queries == problem.keys),
         **constants(DEPTH=operands_of(problem).query.depth, INTERPRETED=card.is_interpreter),
-        **constants(BLOCKS=blocks, PER_BLOCK=geometry.query_block // GROUP),
+        **constants(BLOCKS=blocks, PER_BLOCK=geometry.query_block // GROUP, KEY_GROUP=geometry.key_group),
     }
     weighers = problem.batch * problem.heads * triton.cdiv(geometry.query_blocks, blocks)
     return Program(ranking.weigh, weighers, arguments, {"num_warps": 4, "num_stages": 1 if card.is_amd else 3})
@@ -121,6 +122,7 @@ def _choose(problem: Problem, geometry: Geometry) -> Program:
         "group": problem.group,
         "listed": geometry.mode.listed,
         **{name: getattr(geometry, name) for name in ("query_blocks", "groups", "leftover", "kept", "front")},
+        **constants(KEY_GROUP=geometry.key_group),
     }
     blocks = problem.batch * problem.heads * geometry.query_blocks
     return Program(ranking.choose, blocks, arguments, {"num_warps": 1, "num_stages": 1})
@@ -155,7 +157,11 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
     def run(tensors: Tensors) -> Result:
         given_bias = None if tensors.mask is None else key_mask.bias_of(problem, tensors.mask)
         query_order, key_order, centres = group(tensors.query, tensors.key, given_bias)
-        key_bias = key_mask.SortedBias() if given_bias is None else key_mask.sorted_bias(given_bias, key_order)
+        key_bias = (
+            key_mask.SortedBias()
+            if given_bias is None
+            else key_mask.sorted_bias(given_bias, key_order, geometry.key_group)
+        )
         query, key, value = map(like, targets)
 
         query_scales = per_head(targets.query, problem.queries) if geometry.quantised else None
@@ -173,7 +179,7 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
         )
 
         front = like(key_front) if geometry.quantised else key
-        key_scales = per_head(targets.key, key.shape[2] // GROUP) if geometry.quantised else None
+        key_scales = per_head(targets.key, key.shape[2] // geometry.key_group) if geometry.quantised else None
         key_means = per_head(targets.key, geometry.groups, depth, dtype=KEY_MEANS.dtype)
         value_priors, priors = (per_head(targets.key, geometry.groups) for _ in range(2))
         groups = per_head(targets.key, problem.keys, dtype=torch.int32)

@@ -24,7 +24,8 @@ class Config:
     int8: bool = False
     masked: bool = False  # each block of queries then has a list of the tiles to visit
     mask_rows: bool = False  # the mask differs from query to query
-    sparse: bool = False  # a tile is two listed groups. The mask has a row for each block, and covers the first tiles
+    sparse: bool = False  # the mask has one row for each block of queries, and covers only the first tiles
+    tile_groups: int = 1  # the listed groups of keys that make a tile: one or two
     key_bias: bool = False  # a row that all blocks share covers the other tiles
     value_dim: int = 0  # in a sparse call. Otherwise TMA keeps to it
     trains: bool = False

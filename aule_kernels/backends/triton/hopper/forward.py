@@ -18,7 +18,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.hopper import config
 from aule_kernels.backends.triton.hopper.jobs import TileOrder, find_job, job_count, order_tiles, tile_at
 from aule_kernels.backends.triton.hopper.layouts import operand_layout, product_layout
@@ -52,7 +51,6 @@ from aule_kernels.backends.triton.hopper.sync import (
 )
 
 ROWS = gl.constexpr(config.ROWS)
-GROUP = gl.constexpr(mode.GROUP)
 
 
 class Rings(NamedTuple):
@@ -135,19 +133,20 @@ def _floats(products):
 
 
 @gluon.jit
-def _by_group(pair, C: gl.constexpr):
-    """For each of a tile's keys, its group's one of the pair."""
-    return gl.where(gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))) < GROUP, pair[0], pair[1])
+def _by_group(values, C: gl.constexpr):
+    """For each of a tile's keys, its group's value."""
+    keys = gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys)))
+    return gl.where(keys < C.keys // C.tile_groups, values[0], values[C.tile_groups - 1])
 
 
 @gluon.jit
 def _key_scale(block, step, shape, C: gl.constexpr):
     if C.int8:
         tile = tile_at(block.order, gl.minimum(step, block.order.steps - 1), shape, C)
-        if C.sparse:
+        if C.tile_groups == 2:
             return gl.load(block.key_scales + tile[0]), gl.load(block.key_scales + tile[1])
         else:
-            return gl.load(block.key_scales + tile)
+            return gl.load(block.key_scales + (tile[0] if C.sparse else tile))
     else:
         return 1.0
 
@@ -156,7 +155,7 @@ def _key_scale(block, step, shape, C: gl.constexpr):
 def _scale(block, key_scale, C: gl.constexpr):
     """From a tile's products to its scores."""
     if C.int8:
-        return block.scale * (_by_group(key_scale, C)[None, :] if C.sparse else key_scale)
+        return block.scale * (_by_group(key_scale, C)[None, :] if C.tile_groups == 2 else key_scale)
     else:
         return block.scale
 
@@ -165,6 +164,7 @@ def _scale(block, key_scale, C: gl.constexpr):
 def _find_edge(block, step, shape, C: gl.constexpr):
     """What `_masked` needs, loaded before the products: a tile's one row of bias, or else its first key."""
     if C.sparse:
+        GROUP: gl.constexpr = C.keys // C.tile_groups
         keys, first_key, row = (
             gl.arange(0, C.keys, gl.SliceLayout(0, product_layout(C.keys))),
             step * C.keys,
@@ -212,7 +212,7 @@ def _masked(scores, block, edge, shape, C: gl.constexpr):
 def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.constexpr, C: gl.constexpr):
     """One tile. An EDGE needs masking, and takes the online softmax unless its mask is a sparse call's bias."""
     ONLINE: gl.constexpr = EDGE and not C.sparse
-    if EDGE:
+    if EDGE and C.overlapped:
         edge = _find_edge(block, step, shape, C)
     last_weights = unpack(state.weights, rings.value.tiles, operand_layout(C.width))
     if C.overlapped:
@@ -232,6 +232,8 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
         scale = _scale(block, key_scale, C)
 
     products = _floats(warpgroup_mma_wait(1 if C.overlapped else 0, deps=[products]))
+    if EDGE and not C.overlapped:  # until now, the registers had no room for it
+        edge = _find_edge(block, step, shape, C)
     row_max, row_sums = state.row_max, state.row_sums
     if ONLINE:
         weights, row_max, rescale = online_weights(_masked(products * scale, block, edge, shape, C), row_max)
@@ -287,7 +289,7 @@ def _find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.
         scale = (
             gl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None] * scale
         )
-        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, GROUP if C.sparse else C.keys)
+        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, C.keys // C.tile_groups)
     return Block(first_row, order, scale, key_scales, mask, mask_row_stride, key_bias)
 
 

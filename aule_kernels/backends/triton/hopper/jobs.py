@@ -23,8 +23,8 @@ class TileOrder(NamedTuple):
 
     The first tile always counts as an edge, since it sets the softmax's maximum. Without a mask, tiles run
     backwards from `stop`, so that the ragged one and those on the diagonal come first. With a mask they come
-    from a list, which has the `mixed` ones at its front and the clear ones at its back. A sparse call's list has two
-    groups for each tile, and no gap.
+    from a list, which has the `mixed` ones at its front and the clear ones at its back. A sparse call's list has
+    groups of keys, and no gap.
     """
 
     steps: Any
@@ -75,7 +75,7 @@ def order_tiles(job, Lists, list_layout, shape, C: gl.constexpr):
         List = Lists + job.batch * list_layout.batch + job.head * list_layout.head + job.block * list_layout.row
         mixed = gl.load(List)
         if C.sparse:
-            return TileOrder(gl.load(List + 1) // 2, mixed // 2, 0, List + 2, mixed)
+            return TileOrder(gl.load(List + 1) // C.tile_groups, mixed // C.tile_groups, 0, List + 2, mixed)
         else:
             return TileOrder(mixed + gl.load(List + 1), gl.maximum(mixed, 1), 0, List + 2, mixed)
     elif C.causal:
@@ -88,9 +88,11 @@ def order_tiles(job, Lists, list_layout, shape, C: gl.constexpr):
 
 @gluon.jit
 def tile_at(order, step, shape, C: gl.constexpr):
-    """Or in a sparse call, its two groups."""
-    if C.sparse:
+    """Or in a sparse call, a tuple of its groups."""
+    if C.tile_groups == 2:
         return gl.load(order.entries + 2 * step), gl.load(order.entries + 2 * step + 1)
+    elif C.sparse:
+        return (gl.load(order.entries + step),)
     elif C.masked:
         return gl.load(order.entries + gl.where(step < order.mixed, step, shape.tiles - 1 - step + order.mixed))
     else:

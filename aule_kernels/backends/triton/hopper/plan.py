@@ -22,7 +22,7 @@ from aule_kernels.backends.triton.hopper import forward, passes
 from aule_kernels.backends.triton.hopper.config import ROWS, Config, Layouts, Schedule, Shape
 from aule_kernels.backends.triton.hopper.operands import SWIZZLE_BYTES, descriptor
 from aule_kernels.backends.triton.memory import allocator, lse_allocator, scratch_allocator
-from aule_kernels.backends.triton.mode import EXACT, GROUP, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
+from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.backends.triton.triton_private import gluon_source_type
 from aule_kernels.core.problem import Problem, Strides, Tensors
@@ -48,7 +48,7 @@ TALL: dict[str, Any] = {
 }
 # int8 scores leave the tensor cores waiting on each tile's barriers, so heads of 128 take tiles twice as long.
 # The registers then hold scores or weights, not both, and only the other consumers' products overlap a softmax.
-LONG_INT8: dict[str, Any] = {"keys": 2 * KEY_BLOCK, "key_stages": 2, "value_stages": 2, "overlapped": False}
+LONG: dict[str, Any] = {"keys": 2 * KEY_BLOCK, "key_stages": 2, "value_stages": 2, "overlapped": False}
 # Splitting the last round costs a trip through memory and a launch: about this many tiles of 128 x 128 x 128.
 SPLIT_COST = 7
 MERGE_ROWS = 16
@@ -67,7 +67,11 @@ def _descriptors(problem: Problem, config: Config) -> dict[str, Descriptor]:
     scored = torch.int8 if config.int8 else problem.dtype
 
     def of_keys(width: int, strides: Strides, columns: int, dtype: torch.dtype) -> Descriptor:
-        block = (GROUP, min(columns, SWIZZLE_BYTES // dtype.itemsize)) if config.sparse else (config.keys, columns)
+        block = (
+            (config.keys // config.tile_groups, min(columns, SWIZZLE_BYTES // dtype.itemsize))
+            if config.sparse
+            else (config.keys, columns)
+        )
         return descriptor((*per_key, width), strides, *block, dtype)
 
     return {
@@ -109,9 +113,9 @@ def choose_config(problem: Problem, mode: Mode = EXACT) -> Config:
     if mode != EXACT or (96 < problem.head_dim <= depth == 128 and not problem.mask):
         config = dataclasses.replace(config, **TALL, sparse=mode.listed > 0, key_bias=mode.key_bias)
     if mode.int8 and depth == 128 and not (problem.mask or problem.causal):
-        config = dataclasses.replace(config, **LONG_INT8)
+        config = dataclasses.replace(config, **LONG)
     if mode.listed:
-        config = dataclasses.replace(config, value_dim=problem.value_dim)
+        config = dataclasses.replace(config, value_dim=problem.value_dim, tile_groups=config.keys // mode.key_group)
     if problem.mask and not mode.listed:  # a tile of the mask takes registers too
         config = dataclasses.replace(
             config, consumers=2, query_in_registers=config.query_in_registers and not mask_rows

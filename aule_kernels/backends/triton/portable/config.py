@@ -49,6 +49,7 @@ class Config:
     additive: bool
     int8: bool
     list_rows: int  # the queries that share a list of keys, or 0
+    key_group: int  # the keys that share an int8 scale, and a place in a list
     # Scores go to base 2 with the scale, unless a bias is added: finfo.min times log2(e) would overflow.
     natural_units: bool
     wide_offsets: bool  # offsets within a tile need 64 bits

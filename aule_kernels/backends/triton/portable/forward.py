@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.portable.parts import (
     in_registers,
     load_parts,
@@ -39,8 +38,6 @@ from aule_kernels.backends.triton.portable.tiles import (
     split_tiles,
 )
 
-KEY_BLOCK = tl.constexpr(mode.KEY_BLOCK)
-GROUP = tl.constexpr(mode.GROUP)
 # exp2 gives 0 below 2^-126, and a sum that a later tile scales by that must be negligible.
 LARGEST_FIXED_SUM = tl.constexpr(2.0**110)
 # Under a fixed maximum, scores are not rounded before the subtraction, and others are. Up to here, the weights agree.
@@ -104,16 +101,10 @@ def _add_chunk(products, block, first_key, chunk, EDGE: tl.constexpr, C: tl.cons
 
 
 @triton.jit
-def _scale_keys(C: tl.constexpr):
-    """How many keys share an int8 scale."""
-    return GROUP if C.list_rows else KEY_BLOCK
-
-
-@triton.jit
 def _first_key(List, tile, C: tl.constexpr):
     if C.list_rows:
-        TILES: tl.constexpr = GROUP // C.keys
-        return tl.load(List + 2 + tile // TILES) * GROUP + tl.cast(tile, tl.int32) % TILES * C.keys
+        TILES: tl.constexpr = C.key_group // C.keys
+        return tl.load(List + 2 + tile // TILES) * C.key_group + tl.cast(tile, tl.int32) % TILES * C.keys
     else:
         return tile * C.keys
 
@@ -133,7 +124,7 @@ def _products(block, first_key, EDGE: tl.constexpr, C: tl.constexpr):
 
     scale = block.scale
     if C.int8:
-        products, scale = products.to(tl.float32), scale * tl.load(block.key_scales + first_key // _scale_keys(C))
+        products, scale = products.to(tl.float32), scale * tl.load(block.key_scales + first_key // C.key_group)
     return products, scale
 
 
@@ -210,7 +201,7 @@ def _attend_to_band(softmax, block, scoring, rule, C: tl.constexpr):
 @triton.jit
 def _attend_to_list(softmax, block, List, KeyBias, scoring, rule, C: tl.constexpr):
     """The clear groups, and then the masked ones, under this block's row of the mask or `KeyBias`."""
-    masked, stop = tl.load(List) * (GROUP // C.keys), tl.load(List + 1) * (GROUP // C.keys)
+    masked, stop = tl.load(List) * (C.key_group // C.keys), tl.load(List + 1) * (C.key_group // C.keys)
     start = masked
     if C.fixed_max and start < stop:
         softmax, start = _try_fixed_max(softmax, block, List, start, stop, C)
@@ -295,7 +286,7 @@ def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     scale, key_scales = rule.scale, 0
     if C.int8:
         scale *= tl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None]
-        key_scales = aids.key_scales + flat_head // shape.group * tl.cdiv(shape.keys, _scale_keys(C))
+        key_scales = aids.key_scales + flat_head // shape.group * tl.cdiv(shape.keys, C.key_group)
     scoring = find_scoring(inputs, rule, sequence, entry, head, shape.heads, C)
     block = load_block(
         inputs, layouts, sequence, head, shape.group, first_row, first_column, scale, key_scales, True, C

@@ -16,7 +16,7 @@ from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream, upstream_argument
 from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.memory import Allocate, allocator, lse_allocator, scratch_allocator
-from aule_kernels.backends.triton.mode import EXACT, GROUP, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
+from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward
 from aule_kernels.backends.triton.portable.config import (
     FEW_KEYS,
@@ -94,6 +94,7 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, all_strides: I
         additive=additive,
         int8=mode.int8,
         list_rows=mode.list_rows,
+        key_group=mode.key_group or KEY_BLOCK,
         natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
         fixed_max=suits_fixed_max(problem, mode),
         renormalise=problem.needs_grad and additive,
@@ -234,7 +235,7 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
         tile = HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if suits_fixed_max(problem) else tile
     if card.is_hopper and _swizzles_differ(problem, mode):
         tile = SMALLEST if problem.dtype == torch.float32 else WITHOUT_WGMMA
-    return tile if mode == EXACT else tile._replace(keys=min(tile.keys, GROUP if mode.listed else KEY_BLOCK))
+    return tile if mode == EXACT else tile._replace(keys=min(tile.keys, mode.key_group or KEY_BLOCK))
 
 
 def _load(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None = None) -> Launch:
