@@ -37,6 +37,11 @@ def tiny(monkeypatch, tmp_path):
     monkeypatch.setattr(sparse, "MIN_LENGTH", 500)
 
 
+def test_the_heads_of_a_single_entry_are_judged_apart(tmp_path):
+    torch.save(list(torch.randn(3, 1, 5, 64, 8)), tmp_path / "heads.pt")
+    assert [layer.query.shape for layer in activations.load(tmp_path / "heads.pt")] == [(1, 1, 64, 8)] * 5
+
+
 def test_a_clip_is_judged_saved_and_loaded(tiny, tmp_path, capfd):
     clip, saved = write_clip(tmp_path / "my clip é.mp4", 81), tmp_path / "heads.pt"
     runs = []

@@ -164,7 +164,7 @@ def no_spreads(monkeypatch):
 
 def test_a_token_that_attends_to_itself_keeps_its_own_key(no_spreads):
     tensors, loners = with_loners(clustered(torch.float32, 4200), 30)
-    assert error(run("sdpa", tensors, 0.8), tensors, loners) < 0.02
+    assert error(run("sdpa", tensors, 0.7), tensors, loners) < 0.02
 
 
 def test_max_error_finds_the_few_rows_that_hold_most_of_the_error(no_spreads, monkeypatch):

@@ -99,6 +99,7 @@ def save(layers: list[Tensors], path: Path) -> None:
 
 
 def load(path: Path) -> list[Tensors]:
+    """Each batch entry is judged apart. If there is only one, each of its heads is."""
     try:
         query, key, value = torch.load(path, map_location="cpu", weights_only=True)
         check_call(Tensors(query, key, value), Options())
@@ -106,4 +107,5 @@ def load(path: Path) -> list[Tensors]:
         raise InputError(f"Could not read {path}: {error.strerror}.") from None
     except Exception as error:  # what torch raises depends on what the file holds
         raise InputError(f"{path} does not hold a saved query, key and value ({summarise(error)}).") from None
-    return [Tensors(*layer) for layer in zip(query.split(1), key.split(1), value.split(1), strict=True)]
+    by = 1 if len(query) == 1 and query.shape[1] == key.shape[1] else 0
+    return [Tensors(*layer) for layer in zip(*(part.split(1, by) for part in (query, key, value)), strict=True)]

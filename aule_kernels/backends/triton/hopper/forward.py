@@ -212,7 +212,7 @@ def _masked(scores, block, edge, shape, C: gl.constexpr):
 def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.constexpr, C: gl.constexpr):
     """One tile. An EDGE needs masking, and takes the online softmax unless its mask is a sparse call's bias."""
     ONLINE: gl.constexpr = EDGE and not C.sparse
-    if EDGE and C.overlapped:
+    if EDGE:
         edge = _find_edge(block, step, shape, C)
     last_weights = unpack(state.weights, rings.value.tiles, operand_layout(C.width))
     if C.overlapped:
@@ -232,8 +232,6 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
         scale = _scale(block, key_scale, C)
 
     products = _floats(warpgroup_mma_wait(1 if C.overlapped else 0, deps=[products]))
-    if EDGE and not C.overlapped:  # until now, the registers had no room for it
-        edge = _find_edge(block, step, shape, C)
     row_max, row_sums = state.row_max, state.row_sums
     if ONLINE:
         weights, row_max, rescale = online_weights(_masked(products * scale, block, edge, shape, C), row_max)

@@ -179,10 +179,10 @@ def _try_converted(block, scoring, tiles, converted, head, rule, C: tl.constexpr
 
 
 @triton.jit
-def _handed_over(attempt, block, converted, head, C: tl.constexpr):
+def _handed_over(attempt, has_edges, block, converted, head, C: tl.constexpr):
     """The attempt's softmax as the exact step goes on from it, or an empty one; and whether it was safe."""
     row_max, safe = attempt.softmax.row_max, attempt.safe
-    if C.converted:
+    if C.converted and has_edges:  # with none, the output does not depend on the maximum
         query = load_query(block.query_rows, block.first_row, C)
         taken = _centre_scores(query, converted.frames + head * C.frame_pitch, C) * (block.scale * LOG2_E)
         row_max += tl.where(attempt.centred, taken, 0.0)
@@ -207,17 +207,14 @@ def attention(inputs, converted, Out, layouts, shape, rule, C: tl.constexpr):
             attempt = _try_converted(block, scoring, tiles, converted, key_head, rule, C)
         else:
             attempt = _try_as_given(block, scoring, tiles, rule, C)
-        if attempt.safe & (edge_count(tiles) == 0):
-            store_output(per_query(Out, layouts.out, sequence, head), attempt.softmax, block, C)
-            return
-        softmax, safe = _handed_over(attempt, block, converted, key_head, C)
+        softmax, safe = _handed_over(attempt, edge_count(tiles) > 0, block, converted, key_head, C)
         done = tl.where(safe, tiles.inner_stop, tiles.inner_start)
     else:
         softmax, done = empty_softmax(C), tiles.inner_start
 
-    # The queries are loaded anew, so that they hold no registers above.
-    again = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
-    left = TileRange(tiles.start, tiles.inner_start, done, tiles.stop)
-    store_output(
-        per_query(Out, layouts.out, sequence, head), attend_to_edges(softmax, again, left, scoring, rule, C), block, C
-    )
+    if done < tiles.stop:
+        # The queries are loaded anew, so that they hold no registers above.
+        again = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
+        left = TileRange(tiles.start, tiles.inner_start, done, tiles.stop)
+        softmax = attend_to_edges(softmax, again, left, scoring, rule, C)
+    store_output(per_query(Out, layouts.out, sequence, head), softmax, block, C)
