@@ -22,7 +22,7 @@ from support.contract import (
 
 import aule_kernels as aule
 from aule_kernels.backends import cpu, sparse, vulkan
-from aule_kernels.backends.sparse import budget, gathering, grouping, ranking
+from aule_kernels.backends.sparse import budget, forward, gathering, grouping, ranking
 from aule_kernels.backends.torch import FUSED, TILES
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
@@ -36,7 +36,7 @@ every_kernel = pytest.mark.parametrize("name", KERNELS)
 @pytest.fixture(autouse=True)
 def small_calls_count(monkeypatch):
     monkeypatch.setattr(sparse, "MIN_LENGTH", 500)
-    monkeypatch.setitem(sparse.TOKENS_AT_ONCE, "cpu", 1500)
+    monkeypatch.setitem(forward.TOKENS_AT_ONCE, "cpu", 1500)
     monkeypatch.setattr(gathering, "CPU_ROWS_AT_ONCE", 1500)
 
 
@@ -245,7 +245,7 @@ def test_otherwise_attention_is_exact_and_says_so(queries, options, sparsity, re
 
 
 def test_a_failure_leaves_exact_attention(monkeypatch):
-    monkeypatch.setattr(sparse, "orders_of", lambda *_: 1 / 0)
+    monkeypatch.setattr(forward, "orders_of", lambda *_: 1 / 0)
     tensors = inputs(torch.float32, 600, 600)
     with aule.configure(backend="cpu", sparsity=0.8), aule.record() as report:
         assert_matches_reference(routes.dispatch(tensors, Options()), tensors, Options())

@@ -5,40 +5,20 @@ matter most to it, and to the mean of every other group. That makes a batch of s
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from aule_kernels.backends.base import LACKING, Approximation, Forward, Kernel, Result, full_precision, new_output
-from aule_kernels.backends.sparse.budget import fewest_groups
+from aule_kernels.backends.base import LACKING, Approximation, Forward, Kernel
+from aule_kernels.backends.sparse.forward import AttendToPicks, sparse_attention
 from aule_kernels.backends.sparse.gathering import Gathering
-from aule_kernels.backends.sparse.grouping import orders_of
-from aule_kernels.backends.sparse.ranking import (
-    QUERY_BLOCK,
-    Keys,
-    OwnKeys,
-    Picks,
-    groups_within,
-    importance_of,
-    summarised,
-)
-from aule_kernels.backends.tiling import blocks, cut
-from aule_kernels.core.problem import Problem, Tensors
-from aule_kernels.core.scope import check_cancel
+from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
 
 MAX_HEAD_DIM = 128
 # Below these, sorting and gathering cost more than they save.
 MIN_LENGTH = 8192
 MIN_SPARSITY = 0.7
-# The most tokens that are sorted at once. A CPU wants them in its cache, and a GPU wants few launches.
-TOKENS_AT_ONCE = {"cpu": 2**16}
-GPU_TOKENS_AT_ONCE = 2**19
-
-# From (heads, blocks, QUERY_BLOCK, head_dim) queries to their results, in the same order.
-AttendToPicks = Callable[[Tensor, Keys, Picks], Tensor]
 
 
 def objection(problem: Problem, settings: Settings) -> str | None:
@@ -59,86 +39,6 @@ def objection(problem: Problem, settings: Settings) -> str | None:
     return next((why for why, holds in checks.items() if holds), None)
 
 
-def key_bias(problem: Problem, mask: Tensor | None) -> Tensor:
-    """(batch, heads, keys), in fp32."""
-    shape = (problem.batch, problem.heads, problem.keys)
-    if mask is None:
-        return torch.zeros((), dtype=torch.float32, device=problem.device).expand(shape)
-    row = mask[(None,) * (4 - mask.ndim)][:, :, 0]
-    return (row.float().log() if mask.dtype == torch.bool else row.float()).expand(shape)
-
-
-def _rows(tokens: Tensor, order: Tensor) -> Tensor:
-    """Whole rows of a contiguous table are copied much faster than a gather moves their elements."""
-    heads, length, width = tokens.shape
-    rows = order + torch.arange(0, heads * length, length, device=order.device)[:, None]
-    return tokens.reshape(-1, width).index_select(0, rows.flatten()).view(heads, -1, width)
-
-
-def _inverse(order: Tensor) -> Tensor:
-    places = torch.arange(order.shape[1], device=order.device).expand_as(order)
-    return torch.empty_like(order).scatter_(1, order, places)
-
-
-def _picks(
-    query: Tensor, keys: Keys, importance: Tensor, scale: float, settings: Settings
-) -> Iterator[tuple[slice, Picks]]:
-    """For each run of heads that keep equally many. Beside `max_error`, a sparsity is the most that a head gets."""
-    least = groups_within(settings.sparsity, keys.tokens) if settings.sparsity else 1
-    if not settings.max_error:
-        yield slice(None), Picks.of(importance, keys, least)
-        return
-    for head in (slice(index, index + 1) for index in range(len(query))):
-        own = keys.of_heads(head)
-        needed = int(fewest_groups(query[head], importance[head], own, scale, settings.max_error))
-        yield head, Picks.of(importance[head], own, max(needed, least))
-
-
-def _attend_to_heads(
-    attend: AttendToPicks,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    scale: float,
-    settings: Settings,
-) -> Tensor:
-    """Each tensor has heads as its first dimension."""
-    (heads, queries, head_dim), is_masked = query.shape, None if bias is None else bias < bias.amax(1, keepdim=True)
-    query_order, key_order = orders_of(query, key, is_masked)
-    keys = summarised(
-        _rows(key, key_order), _rows(value, key_order), None if bias is None else bias.gather(1, key_order)
-    )
-    # The last block is filled up with copies of the last query.
-    rows = torch.cat([query_order, query_order[:, -1:].expand(-1, -queries % QUERY_BLOCK)], 1)
-    own_keys = None
-    if queries == keys.tokens:
-        products = (query * key).sum(2, dtype=torch.float32)
-        own_keys = OwnKeys(products.gather(1, rows), _inverse(key_order).gather(1, rows))
-    query = _rows(query, rows).view(heads, -1, QUERY_BLOCK, head_dim)
-    importance = importance_of(query, keys, scale, own_keys)
-    results = [
-        attend(query[own], keys.of_heads(own), picks).reshape(-1, rows.shape[1], value.shape[2])
-        for own, picks in _picks(query, keys, importance, scale, settings)
-    ]
-    return _rows(results[0] if len(results) == 1 else torch.cat(results), _inverse(query_order))
-
-
-def _forward(attend: AttendToPicks, problem: Problem, settings: Settings, tensors: Tensors) -> Result:
-    out, tokens_at_once = new_output(problem), TOKENS_AT_ONCE.get(problem.device.type, GPU_TOKENS_AT_ONCE)
-    runs = blocks(range(problem.heads), max(tokens_at_once // max(problem.queries, problem.keys), 1))
-    with torch.no_grad(), full_precision(problem):
-        bias = None if tensors.mask is None else key_bias(problem, tensors.mask)
-        for entry, heads in itertools.product(range(problem.batch), runs):
-            check_cancel()
-            kv_heads = torch.arange(heads.start, heads.stop, device=problem.device) // problem.group
-            query = tensors.query[entry, cut(heads)].contiguous()
-            key, value = (tokens[entry].index_select(0, kv_heads) for tokens in (tensors.key, tensors.value))
-            own_bias = None if bias is None else bias[entry, cut(heads)]
-            out[entry, cut(heads)] = _attend_to_heads(attend, query, key, value, own_bias, problem.scale, settings)
-    return out, None
-
-
 class SparseKernel(Kernel):
     def __init__(self, dense: "WithSparse") -> None:
         self.dense, self.name, self.detail = dense, dense.name, dense.detail
@@ -156,7 +56,7 @@ class SparseKernel(Kernel):
         return Gathering(self.dense, problem, settings)
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
-        return functools.partial(_forward, self.prepare_blocks(problem, settings), problem, settings)
+        return functools.partial(sparse_attention, self.prepare_blocks(problem, settings), problem, settings)
 
 
 class WithSparse(Kernel):

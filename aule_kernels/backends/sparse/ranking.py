@@ -44,7 +44,7 @@ def rows_of(tokens: int) -> int:
 
 
 def _in_groups(rows: Tensor, tokens: int) -> Tensor:
-    return rows[:, : tokens // GROUP * GROUP].unflatten(1, (-1, GROUP))
+    return torch.unflatten(rows[:, : tokens // GROUP * GROUP], 1, (-1, GROUP))
 
 
 def summarised(key: Tensor, value: Tensor, bias: Tensor | None) -> Keys:

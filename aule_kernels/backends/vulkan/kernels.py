@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import Kernel, Result
-from aule_kernels.backends.sparse import AttendToPicks, SparseKernel, WithSparse
+from aule_kernels.backends.sparse import SparseKernel, WithSparse
+from aule_kernels.backends.sparse.forward import AttendToPicks
 from aule_kernels.backends.sparse.ranking import GROUP, QUERY_BLOCK, Keys, Picks, rows_of
 from aule_kernels.backends.tiling import blocks, cut
 from aule_kernels.backends.vulkan import int8, variants

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from aule_kernels.backends.base import full_precision
-from aule_kernels.backends.sparse import key_bias
 from aule_kernels.backends.sparse.budget import fewest_groups
+from aule_kernels.backends.sparse.forward import key_bias
 from aule_kernels.backends.sparse.ranking import summarised
 from aule_kernels.backends.triton.mode import GROUP
 from aule_kernels.core.problem import Problem, Tensors

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from aule_kernels.backends.sparse import key_bias
+from aule_kernels.backends.sparse.forward import key_bias
 from aule_kernels.core.problem import Problem
 
 
