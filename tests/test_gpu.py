@@ -135,8 +135,8 @@ def test_ragged_lengths(target, kind):
             check_gradients(target, tensors._replace(mask=mask), causal=kind == "causal")
         return
     settings = {"precision": "exact" if kind == "sparse" else "int8", "sparsity": 0 if kind == "int8" else 1e-9}
-    for length in (4096, 4133, 4223):
-        tensors = target.moved(inputs(torch.bfloat16, length, length, 40, heads=2, kv_heads=1))
+    for queries, keys, head_dim in ((4096, 4096, 40), (4133, 4133, 40), (4223, 4223, 40), (4100, 24_101, 128)):
+        tensors = target.moved(inputs(torch.bfloat16, queries, keys, head_dim, heads=2, kv_heads=1))
         with target.pinned(**settings), aule.record() as report:
             out = aule.flash_attention(*tensors[:3], False)
         want = plain_attention(tensors, Options())[0]
