@@ -66,6 +66,7 @@ shared float row_maxima[SUBGROUPS * M];
 
 // The next tile waits in registers, so that its trip from memory overlaps the products of this one.
 uvec4 next_keys[KEY_LOADS], next_values[VALUE_LOADS];
+const bool FETCHES_LATE = DEPTH > 64;  // a wide head has no registers for it until the scores are done
 
 void sync_subgroup() {
     if (LOCKSTEP) {
@@ -215,7 +216,7 @@ void main() {
         uint at = STAGES == 1 ? 0 : first_key % (STAGES * KEYS);
         stage_tile(at);
         barrier();
-        fetch_tile(place, first_key + KEYS);
+        if (!FETCHES_LATE) fetch_tile(place, first_key + KEYS);
 
         Sums scores[ROW_TILES][KEY_TILES];
         EACH(k, KEY_TILES) {
@@ -276,6 +277,7 @@ void main() {
             EACH_SCORE(r, k, e) scores[r][k][e] = exponent(scores[r][k][e], row_max[r][e]);
         }
 
+        if (FETCHES_LATE) fetch_tile(place, first_key + KEYS);
         EACH(k, KEY_TILES) {
             Left weights[ROW_TILES];
             EACH(r, ROW_TILES) {
