@@ -19,6 +19,7 @@ OTHER_VERSIONS = {
     "triton-3.4": ["triton==3.4.0"],
     "triton-3.6": ["triton==3.6.0"],
     "triton-3.9": ["triton==3.9.*"],
+    "transformers-oldest": ["transformers==5.17.0", "huggingface_hub<2", "httpx", "httpcore"],
     "diffusers-oldest": [
         "diffusers==0.37.0",
         "transformers==4.57.*",

@@ -211,6 +211,8 @@ def test_key_masks_and_unequal_lengths_with_every_block_kept_are_dense(target, q
         "by head": torch.rand(2, 1, keys) > 0.3,
         "all hidden": torch.tensor([False, True]).view(2, 1, 1, 1),
     }
+    if target is HOPPER:  # which needs an entry for each key
+        masks["all hidden"] = masks["all hidden"].repeat(1, 1, 1, keys)
     tensors = tensors._replace(mask=masks.get(kind))
     assert_matches_reference((approximate(target, tensors, sparsity=1e-9), None), tensors, Options())
 

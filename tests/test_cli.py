@@ -39,7 +39,8 @@ def test_doctor_shows_and_clears_what_auto_found(capfd):
     (row,) = json.loads(capfd.readouterr().out)["results"]
     assert row["ratio"] == row["best_seconds"] / row["seconds"]
     assert main(["doctor", "--json"]) == 0
-    assert [entry["outcome"] for entry in json.loads(capfd.readouterr().out)["cache"]["entries"]] == [row["kernel"]]
+    outcomes = [entry["outcome"] for entry in json.loads(capfd.readouterr().out)["cache"]["entries"]]
+    assert [outcome for outcome in outcomes if outcome != "passed"] == [row["kernel"]]  # a GPU has been checked too
     assert main(["doctor", "--cache"]) == 0
     assert "cpu/numpy or torch/sdpa: up to 2 heads of 8, 64 x 64, float32" in capfd.readouterr().out
     assert main(["doctor", "--clear-cache"]) == main(["doctor"]) == 0

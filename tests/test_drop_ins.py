@@ -158,10 +158,11 @@ def test_sage_refuses_by_name(wrong):
         sageattention.sageattn(*normal(3, 1, 1, 4, 8), **wrong)
 
 
-@pytest.mark.parametrize("order", ["before", "after"])
-@pytest.mark.sampled("before")
-def test_transformers_and_diffusers_run_on_the_aliases(order):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+@pytest.mark.parametrize(("order", "oldest"), [("before", False), ("after", False), ("after", True)])
+@pytest.mark.sampled("before-*")
+def test_transformers_and_diffusers_run_on_the_aliases(order, oldest):
+    folders = [str(ROOT / ".cache/transformers-oldest") * oldest, str(ROOT), os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(filter(None, folders))
     command = [sys.executable, ROOT / "tests/support/with_aliases.py", order]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path})
     assert done.returncode == 0, done.stderr[-3000:]

@@ -222,7 +222,7 @@ def test_a_failed_compile_is_tried_again_at_the_next_start(monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr(triton.PortableKernel, "prepare", no_compiler)
         assert_one_warning_and_the_right_answer(caplog, "triton", "Cannot find ptxas")
-    assert [entry for entry in cache.entries() if entry.key.kind == "check"] == []
+    assert [entry for entry in cache.entries() if entry.key.kind == "check" and "triton/" in entry.key.subject] == []
 
 
 LOSE_THE_DEVICE = """

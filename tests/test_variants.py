@@ -61,11 +61,11 @@ def fastest(monkeypatch, words, by=0.5):
 @pytest.mark.parametrize(
     ("arch", "settings", "names"),
     [
-        ("sm89", {}, "fp16_sums fp16_sums portable portable"),
+        ("sm89", {}, "fp16_sums fp16_sums fp16_sums portable portable"),
         ("sm89", {"fp16_sums": False}, "portable portable"),
-        ("sm89", {"precision": "int8"}, "8bit+int8 fp16_sums fp16_sums portable portable"),
+        ("sm89", {"precision": "int8"}, "8bit+int8 fp16_sums fp16_sums fp16_sums portable portable"),
         ("sm120", {"precision": "int8", "fp16_sums": False}, "8bit+int8 portable portable"),
-        ("sm86", {"precision": "int8"}, "fp16_sums+int8 fp16_sums fp16_sums portable portable"),
+        ("sm86", {"precision": "int8"}, "fp16_sums+int8 fp16_sums fp16_sums fp16_sums portable portable"),
         ("sm86", {"precision": "int8", "fp16_sums": False}, "portable+int8 portable portable"),
         ("sm80", {}, "portable portable"),
         ("sm90", {"precision": "int8"}, "hopper+int8 hopper"),

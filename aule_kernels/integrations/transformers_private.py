@@ -29,4 +29,6 @@ def notice_flash_attn() -> None:
         for name, probe in vars(import_utils).items():
             if ("flash_attn" in name or "package" in name) and hasattr(probe, "cache_clear"):
                 probe.cache_clear()
+        if isinstance(found := getattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING", None), dict):  # made at import
+            found["flash_attn"] = ["flash-attn"]
     once_imported("transformers.modeling_flash_attention_utils", _allow_every_device)

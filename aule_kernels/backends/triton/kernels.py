@@ -151,7 +151,7 @@ class HopperKernel(PortableKernel):
             return [*reasons, f"this Triton's Gluon does not fit ({broken})"]
         from aule_kernels.backends.triton.hopper import plan
 
-        return reasons + plan.refusals(problem, "sparse" in self.approximation(problem, settings).applied)
+        return reasons + plan.refusals(problem)
 
     def int8_key_block(self, problem: Problem) -> int:
         from aule_kernels.backends.triton.hopper import plan

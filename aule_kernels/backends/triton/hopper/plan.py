@@ -82,8 +82,7 @@ def _descriptors(problem: Problem, config: Config) -> dict[str, Descriptor]:
     }
 
 
-def refusals(problem: Problem, is_sparse: bool = False) -> list[str]:
-    """A sparse call brings a mask of its own making."""
+def refusals(problem: Problem) -> list[str]:
     reasons = []
     if problem.head_dim % 8 or problem.value_dim % 8:
         reasons.append("head_dim is not a multiple of 8")
@@ -92,7 +91,7 @@ def refusals(problem: Problem, is_sparse: bool = False) -> list[str]:
         for each in _descriptors(problem, CONFIGS[64]).values()
     ):
         reasons.append("TMA needs rows that are dense and aligned to 16 bytes")
-    if problem.mask and problem.mask.strides[3] != 1 and problem.keys > 1 and not is_sparse:
+    if problem.mask and problem.mask.strides[3] != 1 and problem.keys > 1:
         reasons.append("the mask is not dense along the keys")
     if problem.causal and problem.mask:
         reasons.append("it takes a mask or causality, not both")
