@@ -38,6 +38,7 @@ def small_calls_count(monkeypatch):
     monkeypatch.setattr(mode, "MIN_SPARSE_LENGTH", 500)
     if PORTABLE.slow:
         monkeypatch.setattr(grouping, "SAMPLES", 512)
+        monkeypatch.setattr(budget, "PARTS", 2)
 
 
 @pytest.fixture(params=["fine", "coarse"])
@@ -316,11 +317,30 @@ def test_otherwise_attention_is_exact_and_says_so(backend, queries, training, re
 def test_max_error_gives_each_head_its_own_density(target, precision, monkeypatch):
     kept, kept_groups = [], budget.kept_groups
     monkeypatch.setattr(budget, "kept_groups", lambda *given: kept.append(kept_groups(*given)) or kept[-1])
-    monkeypatch.setattr(budget, "KEYS_AT_ONCE", 1)
     tensors = easy_and_hard_heads(1100)
     assert errors_by_head(approximate(target, tensors, max_error=0.1, precision=precision), tensors).max() < 0.13
     easy, hard = kept[0].tolist()
     assert easy <= 16 and hard >= 30  # of 34
+
+
+@both_kernels
+@pytest.mark.parametrize(("precision", "masked"), [("exact", False), ("int8", True)])
+@pytest.mark.sampled("int8-*", "*-cuda")
+def test_the_trial_gives_its_rows_what_the_call_gives_them(target, precision, masked, monkeypatch):
+    tried, seen = [], []
+
+    def keep_six(sample, attend, max_error):
+        tried.append((sample.rows, attend(kept := torch.full_like(sample.rows[:, 0], 6).int())))
+        return kept
+
+    monkeypatch.setattr(budget.Sample, "fewest_kept", keep_six)
+    monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
+    tensors = inputs(torch.float16, 520, 610, 40, heads=2, kv_heads=1)._replace(
+        mask=torch.randn(610) if masked else None
+    )
+    got, ((rows, results),) = approximate(target, tensors, max_error=0.1, precision=precision), tried
+    tokens = seen[0].out_rows.gather(1, rows).cpu()
+    assert error(results[..., :40].cpu(), got[0].take_along_dim(tokens[..., None], 1)) < 2e-3
 
 
 def test_a_host_keeps_early_steps_and_fragile_layers_exact():

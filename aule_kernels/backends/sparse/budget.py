@@ -4,10 +4,12 @@ A sample of the head's queries is attended to exactly, and then as the sparse ca
 Everything stays on the device, and each tensor has heads as its first dimension.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from aule_kernels.backends.sparse.grouping import covariance
 from aule_kernels.backends.sparse.ranking import GROUP, Keys
 
 SAMPLED_ROWS = 128
@@ -16,55 +18,62 @@ EVEN_SHARE = 0.4  # of the sample is spread over all queries alike
 BISECTIONS, SHRINK = 5, 0.9
 
 
-def _shares(distances: Tensor) -> Tensor:
-    oddness = (distances / distances.amax(-1, keepdim=True)).nan_to_num_(1).clamp_(min=0) ** 3
-    return oddness / oddness.sum(-1, keepdim=True)
+class Sample(NamedTuple):
+    rows: Tensor  # of the sorted queries
+    chances: Tensor  # that each row had
+    ranks: Tensor  # (heads, rows, groups): each group's place in the ranking of that row's block
 
+    @classmethod
+    def of(cls, distances: Tensor, importance: Tensor, block: int) -> "Sample":
+        """Most of a head's error can lie in a few odd queries, so those are drawn more often.
 
-def _sample(query: Tensor, keys: Keys) -> tuple[Tensor, Tensor]:
-    """Some rows, and the chance that each had.
+        `distances` are the squares of each query's from the mean of its group. `importance` has a row for each `block`.
+        """
+        (heads, queries), device = distances.shape, distances.device
+        oddness = (distances / distances.amax(1, keepdim=True)).nan_to_num_(1).clamp_(min=0) ** 3
+        chances = oddness / oddness.sum(1, keepdim=True) * (1 - EVEN_SHARE) + EVEN_SHARE / queries
+        draws = (torch.arange(SAMPLED_ROWS, dtype=torch.float32, device=device) + 0.5) / SAMPLED_ROWS
+        rows = torch.searchsorted(chances.cumsum(1), draws.repeat(heads, 1)).clamp_(max=queries - 1)
+        order = importance.take_along_dim(rows[..., None] // block, 1).argsort(dim=2, descending=True, stable=True)
+        places = torch.arange(order.shape[2], dtype=torch.int32, device=device).expand_as(order)
+        return cls(rows, chances.gather(1, rows), places.new_empty(order.shape).scatter_(2, order, places))
 
-    Most of a head's error can lie in a few odd queries, so those are drawn more often: the ones that most keys see as
-    unlike their block, and the ones that are far from their group in any direction, where a few keys may lie.
-    """
-    rows, groups = query.flatten(1, 2), query.flatten(1, 2).unflatten(1, (-1, GROUP))
-    from_block = (query - query.mean(2, keepdim=True, dtype=torch.float32)).view_as(rows)
-    as_keys_see = (from_block @ covariance(keys.key[:, : keys.tokens])).mul_(from_block).sum(2)
-    from_group = (groups - groups.mean(2, keepdim=True, dtype=torch.float32)).square_().sum(3).flatten(1)
-    chances = (_shares(as_keys_see) + _shares(from_group)) * ((1 - EVEN_SHARE) / 2) + EVEN_SHARE / rows.shape[1]
-    draws = (torch.arange(SAMPLED_ROWS, dtype=torch.float32, device=query.device) + 0.5) / SAMPLED_ROWS
-    rows = torch.searchsorted(chances.cumsum(-1), draws.repeat(*chances.shape[:-1], 1)).clamp_(
-        max=chances.shape[-1] - 1
-    )
-    return rows[..., None], chances.gather(-1, rows)[..., None]
+    def fewest_kept(self, attend: Callable[[Tensor], Tensor], max_error: float) -> Tensor:
+        """`attend` gives the rows' results if each head keeps so many groups."""
+        weights = self.chances.rsqrt()[..., None]  # so that norms stand for all rows
+
+        def kept_at(level: Tensor) -> Tensor:
+            return (self.ranks.shape[2] * SHRINK**level).ceil().int()
+
+        def norm(results: Tensor) -> Tensor:
+            return (results * weights).square().sum((1, 2)).sqrt()
+
+        level = self.chances.new_zeros(len(self.rows))
+        exact = attend(kept_at(level))
+        allowed = max_error * norm(exact)
+        for step in (2**power for power in reversed(range(BISECTIONS))):
+            # NaN is never within the limit, so such a head stays dense.
+            level.add_(norm(attend(kept_at(level + step)) - exact) <= allowed, alpha=step)
+        return kept_at(level)
 
 
 def fewest_groups(query: Tensor, importance: Tensor, keys: Keys, scale: float, max_error: float) -> Tensor:
-    """`query` is sorted, as (blocks, rows, head_dim), and `importance` is (blocks, groups)."""
-    rows, chances = _sample(query, keys)
-    importance = importance.take_along_dim(rows // query.shape[-2], -2)
-    query = query.flatten(-3, -2).take_along_dim(rows, -2)
-    groups, value = importance.shape[-1], keys.value.float()
-    scores = ((query.float() * scale) @ keys.key.float().mT).add_(keys.bias[..., None, :])
+    """`query` is sorted, as (heads, blocks, rows, head_dim)."""
+    rows = query.flatten(1, 2)
+    groups = rows.unflatten(1, (-1, GROUP))
+    distances = (groups - groups.mean(2, keepdim=True, dtype=torch.float32)).square_().sum(3).flatten(1)
+    sample = Sample.of(distances, importance, query.shape[2])
+    sampled = rows.take_along_dim(sample.rows[..., None], 1).float()
+    scores = ((sampled * scale) @ keys.key.float().mT).add_(keys.bias[:, None])
     # One maximum serves all densities. A row whose kept weights all underflow gives NaN, and is far off anyway.
-    weights = scores.sub_(scores.amax(-1, keepdim=True)).exp_()
-    ranks = importance.argsort(dim=-1, descending=True).argsort(dim=-1)
-    whole, seen = groups * GROUP, weights.clone()
+    weights = scores.sub_(scores.amax(2, keepdim=True)).exp_()
+    whole, seen, value = keys.groups * GROUP, weights.clone(), keys.value.float()
 
-    def kept_at(level: Tensor) -> Tensor:
-        return (groups * SHRINK**level).ceil()
-
-    def attend(level: Tensor) -> Tensor:
-        is_exact = ranks < kept_at(level)[..., None, None]
-        in_groups, seen_in_groups = (each[..., :whole].unflatten(-1, (groups, -1)) for each in (weights, seen))
+    def attend(kept: Tensor) -> Tensor:
+        is_exact = sample.ranks < kept[:, None, None]
+        in_groups, seen_in_groups = (each[..., :whole].unflatten(2, (-1, GROUP)) for each in (weights, seen))
         torch.mul(in_groups, is_exact[..., None], out=seen_in_groups)
         torch.mul(weights[..., keys.means], ~is_exact, out=seen[..., keys.means])
-        return seen @ value / (seen.sum(-1, keepdim=True) * chances.sqrt())  # so that norms stand for all rows
+        return seen @ value / seen.sum(2, keepdim=True)
 
-    level = torch.zeros(query.shape[:-2], dtype=torch.float32, device=query.device)
-    exact = attend(level)
-    allowed = max_error * torch.linalg.vector_norm(exact, dim=(-2, -1))
-    for step in (2**power for power in reversed(range(BISECTIONS))):
-        # NaN is never within the limit, so such a head stays dense.
-        level += step * (torch.linalg.vector_norm(attend(level + step) - exact, dim=(-2, -1)) <= allowed)
-    return kept_at(level).int()
+    return sample.fewest_kept(attend, max_error)

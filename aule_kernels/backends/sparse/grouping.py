@@ -31,12 +31,6 @@ def _moment(sample: Tensor) -> Tensor:
     return sample.mT @ sample
 
 
-def covariance(tokens: Tensor) -> Tensor:
-    """From (heads, length, dim) to (heads, dim, dim), at any scale."""
-    sample = _sample(tokens)
-    return _moment(sample - sample.mean(-2, keepdim=True))
-
-
 def _in_leaves(sample: Tensor, metric: Tensor) -> Tensor:
     """The sample in an order in which each leaf is a run."""
     units = _unit(sample)

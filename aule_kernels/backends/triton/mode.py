@@ -58,7 +58,7 @@ Dense = Callable[..., Result]  # of Tensors, and Aids
 
 
 def key_group(problem: Problem, settings: Settings) -> int:
-    """`max_error` tries its densities on the plain definition, whose groups are always small."""
+    """`max_error` keeps small groups, with which it has been judged."""
     return GROUP if problem.keys < COARSE_LENGTH or settings.max_error else 2 * GROUP
 
 

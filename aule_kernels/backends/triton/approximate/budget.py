@@ -1,42 +1,67 @@
-"""For `max_error`: how many groups of keys each head keeps, from the plain definition in `backends/sparse`."""
+"""For `max_error`: how many groups of keys each head keeps. The search is the plain definition's, on our own kernel."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from aule_kernels.backends.base import full_precision
-from aule_kernels.backends.sparse.budget import fewest_groups
-from aule_kernels.backends.sparse.forward import key_bias
-from aule_kernels.backends.sparse.ranking import summarised
-from aule_kernels.backends.triton.mode import GROUP
+from aule_kernels.backends.sparse.budget import SAMPLED_ROWS, Sample
+from aule_kernels.backends.triton.approximate import trial
+from aule_kernels.backends.triton.approximate.geometry import Geometry, sorted_operands
+from aule_kernels.backends.triton.approximate.trial import Sampled
+from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, constants
+from aule_kernels.backends.triton.card import Card
+from aule_kernels.backends.triton.launch import Launch
+from aule_kernels.backends.triton.mode import ORDER, Aids
+from aule_kernels.backends.triton.program import Program
 from aule_kernels.core.problem import Problem, Tensors
 
-KEYS_AT_ONCE = 2**17
+ROWS = 64  # of the sample, for one thread block
+PARTS = 16  # of the keys, so that a dozen heads fill a card
 
 
-def kept_groups(
-    problem: Problem,
-    tensors: Tensors,
-    query_order: Tensor,
-    key_order: Tensor,
-    importance: Tensor,
-    query_block: int,
-    max_error: float,
-) -> Tensor:
-    """Heads are counted over the batch, as they are in the orders."""
-    # The last block is filled up with copies of the last query.
-    rows = torch.arange(importance.shape[2] * query_block, device=problem.device).clamp_(max=problem.queries - 1)
-    # A last group with no partner is always exact.
-    importance = pad(importance.flatten(0, 1), (0, problem.keys // GROUP % 2), value=torch.iinfo(torch.int32).max)
-    kept = []
-    every_head = torch.arange(problem.batch * problem.heads, device=problem.device)
-    with torch.no_grad(), full_precision(problem):
-        bias = key_bias(problem, tensors.mask)
-        for heads in every_head.split(max(KEYS_AT_ONCE // problem.keys, 1)):
-            entry, head = heads[:, None] // problem.heads, heads[:, None] % problem.heads
-            of_keys = entry, head // problem.group, key_order[heads // problem.group]
-            key, value = tensors.key[of_keys], tensors.value[of_keys]
-            keys = summarised(key, value, bias[entry, head, of_keys[2]])
-            query = tensors.query[entry, head, query_order[heads[:, None], rows]].unflatten(1, (-1, query_block))
-            kept.append(fewest_groups(query, importance[heads], keys, problem.scale, max_error))
-    return torch.cat(kept)
+def program(problem: Problem, geometry: Geometry, card: Card) -> Program:
+    query, key, value = sorted_operands(problem, geometry)
+    aids = geometry.mode.aids
+    arguments = {
+        "Query": query.pointer,
+        "Key": key.pointer,
+        "Value": value.pointer,
+        "QueryScales": aids.query_scales,
+        "KeyScales": aids.key_scales,
+        "KeyBias": aids.key_bias,
+        "sampled": Sampled(ORDER, INTEGERS, INTEGERS),
+        "Parts": FLOATS,
+        "Lses": FLOATS,
+        "query_layout": query.layout,
+        "key_layout": key.layout,
+        "value_layout": value.layout,
+        "scale": float(problem.scale),
+        **{name: getattr(problem, name) for name in ("heads", "group", "queries")},
+        **{name: getattr(geometry, name) for name in ("groups", "leftover", "front")},
+        **constants(DIM=key.shape[3], DEPTH=key.depth, VALUE_DIM=value.shape[3], VALUE_DEPTH=value.depth),
+        **constants(SAMPLED=SAMPLED_ROWS, ROWS=ROWS, KEY_GROUP=geometry.key_group, PARTS=PARTS),
+        **constants(INTERPRETED=card.is_interpreter),
+    }
+    blocks = problem.batch * problem.heads * PARTS * SAMPLED_ROWS // ROWS
+    return Program(trial.attend_to_sample, blocks, arguments, {"num_warps": 4, "num_stages": 1 if card.is_amd else 3})
+
+
+def kept_groups(launch: Launch, sample: Sample, tensors: Tensors, aids: Aids, depth: int, max_error: float) -> Tensor:
+    """`tensors` are the sorted ones, and `depth` is their values'. Heads are counted over the batch."""
+    lses = sample.chances.new_empty(len(sample.rows), PARTS, SAMPLED_ROWS, 1)
+    parts = lses.new_empty(*lses.shape[:3], depth)
+
+    def attend(kept: Tensor) -> Tensor:
+        launch(
+            Query=tensors.query,
+            Key=tensors.key,
+            Value=tensors.value,
+            QueryScales=aids.query_scales,
+            KeyScales=aids.key_scales,
+            KeyBias=aids.key_bias,
+            sampled=Sampled(sample.rows, sample.ranks, kept),
+            Parts=parts,
+            Lses=lses,
+        )
+        return torch.sum(parts * lses.softmax(1), 1)
+
+    return sample.fewest_kept(attend, max_error)

@@ -30,11 +30,14 @@ class OfKeys(NamedTuple):
 
 @triton.jit
 def sort_queries(
-    Tokens, Order, Sorted, Scales, Means, Keys, Centres, OwnScores,
+    Tokens, Order, Sorted, Scales, Means, Keys, Centres, OwnScores, Distances,
     layout, sorted_layout, key_layout, heads, group, length, has_own_keys,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Sorted[i] = Tokens[Order[i]]. With Scales, in int8. OwnScores gets each query's product with its own key."""
+    """Sorted[i] = Tokens[Order[i]]. With Scales, in int8.
+
+    OwnScores gets each query's product with its own key, and Distances its squared distance from its group's mean.
+    """
     head, Head, block, rows = find_rows(Tokens, layout, heads, length, ROWS)
     SortedHead, inside = find_head(Sorted, sorted_layout, head, heads), rows < length
     sources, columns = tl.load(Order + head * length + rows, inside, 0), tl.arange(0, DEPTH)
@@ -52,6 +55,9 @@ def sort_queries(
     tl.store(Means + tl.program_id(0).to(tl.int64) * DEPTH + columns, mean)
     own_scores = tl.sum(queries * (keys.to(tl.float32) - load_centre(Centres, head // group, DEPTH)), 1)
     tl.store(OwnScores + head * length + rows, own_scores, inside)
+    if Distances is not None:
+        deviations = queries - mean[None, :]
+        tl.store(Distances + head * length + rows, tl.sum(deviations * deviations, 1), inside)
 
 
 @triton.jit

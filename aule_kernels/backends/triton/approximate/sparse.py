@@ -12,6 +12,7 @@ import triton
 from torch import Tensor
 
 from aule_kernels.backends.base import Result
+from aule_kernels.backends.sparse.budget import Sample
 from aule_kernels.backends.triton.approximate import budget, grouping, int8, key_mask, ranking, sorting
 from aule_kernels.backends.triton.approximate.geometry import Geometry, listed, padded, sorted_operands
 from aule_kernels.backends.triton.approximate.int8 import Prepare
@@ -37,6 +38,7 @@ class Programs(NamedTuple):
     sort_keys: Program
     quantise_front: Program | None
     weigh: Program
+    trial: Program | None
     choose: Program
 
 
@@ -60,6 +62,7 @@ def _sort_queries(problem: Problem, geometry: Geometry) -> Program:
         Keys=key.pointer,
         Centres=FLOATS,
         OwnScores=FLOATS,
+        Distances=FLOATS if geometry.adaptive else None,
         sorted_layout=target.layout,
         key_layout=key.layout,
         group=problem.group,
@@ -137,6 +140,7 @@ def programs(problem: Problem, geometry: Geometry, card: Card) -> Programs:
         _sort_keys(given.key, targets.key, _key_front(problem, geometry), geometry, of_keys),
         _quantise_front(problem, geometry) if geometry.quantised else None,
         _weigh(problem, geometry, card),
+        budget.program(problem, geometry, card) if geometry.adaptive else None,
         _choose(problem, geometry),
     )
 
@@ -145,7 +149,7 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
     device, targets, key_front = problem.device, sorted_operands(problem, geometry), _key_front(problem, geometry)
     group, depth = grouping.prepare(problem, card), targets.key.depth
     launches = load_all(card, device, *programs(problem, geometry, card))
-    sort_queries, sort_values, sort_keys, quantise_front, weigh, choose = launches
+    sort_queries, sort_values, sort_keys, quantise_front, weigh, trial, choose = launches
     attend = dense(listed(problem, geometry), card, geometry.mode)
 
     def like(operand: Operand) -> Tensor:
@@ -167,6 +171,7 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
         query_scales = per_head(targets.query, problem.queries) if geometry.quantised else None
         query_means = per_head(targets.query, triton.cdiv(problem.queries, GROUP), depth)
         own_scores = per_head(targets.query, problem.queries)
+        distances = per_head(targets.query, problem.queries) if geometry.adaptive else None
         sort_queries(
             Tokens=tensors.query,
             Order=query_order,
@@ -176,6 +181,7 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
             Keys=tensors.key,
             Centres=centres,
             OwnScores=own_scores,
+            Distances=distances,
         )
 
         front = like(key_front) if geometry.quantised else key
@@ -192,14 +198,17 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
         importance = per_head(targets.query, geometry.query_blocks, geometry.groups, dtype=torch.int32)
         own_keys = OwnKeys(own_scores, query_order, groups)
         weigh(QueryMeans=query_means, KeyMeans=key_means, Priors=priors, own_keys=own_keys, Importance=importance)
-        needed = None
-        if geometry.adaptive:
-            orders = query_order, key_order
-            needed = budget.kept_groups(problem, tensors, *orders, importance, geometry.query_block, max_error)
         bias = per_head(targets.query, geometry.query_blocks, geometry.front)
         lists = per_head(targets.query, geometry.query_blocks, 2 + geometry.mode.listed, dtype=torch.int32)
+        inner, aids = (
+            Tensors(query, key, value, bias),
+            Aids(query_scales, key_scales, lists, key_bias.rows, query_order),
+        )
+        needed = None
+        if distances is not None:
+            sample = Sample.of(distances.flatten(0, 1), importance.flatten(0, 1), geometry.query_block)
+            needed = budget.kept_groups(trial, sample, inner, aids, targets.value.depth, max_error)
         choose(Importance=importance, KeyBias=key_bias.rows, Bias=bias, Lists=lists, Needed=needed)
-        aids = Aids(query_scales, key_scales, lists, key_bias.rows, query_order)
-        return attend(Tensors(query, key, value, bias), aids)
+        return attend(inner, aids)
 
     return run
