@@ -39,7 +39,7 @@ def quality(bench: dict[str, Any]) -> Figure:
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.margins(x=0.25)
     axes.legend(frameon=False)
-    axes.set(title=f"Fast modes on {bench['device']}", xlabel="Speed against torch", ylabel="Error on a photograph")
+    axes.set(title=f"Fast modes on {bench['device']}", xlabel="Speed against torch", ylabel="Error on a video's heads")
     return figure
 
 
