@@ -22,8 +22,7 @@ _REFUSED = {
     "head_mask": "head masks",
     "cache": "paged caches",
     "block_table": "paged caches",
-    "indices": "sparse key indices",
-    "block_indices": "sparse key indices",
+    "block_indices": "sparse blocks of keys",
 }
 _SCORE_WORDS = re.compile("bias|sink|slope|alibi|score|logit")
 
@@ -43,6 +42,24 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
 
 
+def _chosen_keys(indices: Tensor, query: Tensor, keys: int) -> Tensor:
+    """A mask from each query's list of keys, as DeepSeek's sparse attention gives it. -1 fills a short list."""
+    if indices.ndim not in (3, 4) or indices.shape[-2] != query.shape[2] or indices.is_floating_point():
+        raise UnsupportedError(
+            'attn_implementation="aule" takes indices as whole numbers of (batch, queries, chosen keys), '
+            f'but they are {indices.dtype} of {tuple(indices.shape)}. Use "eager".'
+        )
+    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool).scatter_(-1, columns, True)
+    return (chosen if chosen.ndim == 4 else chosen[:, None])[..., :keys]
+
+
+def _within(chosen: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return chosen
+    return chosen & mask if mask.dtype == torch.bool else _with_bias(chosen, mask)
+
+
 def _attention(
     layer: Layer,
     module: torch.nn.Module,
@@ -57,6 +74,7 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     _check_keywords(kwargs)
@@ -69,6 +87,8 @@ def _attention(
     causal = causal and not transformers_models.is_written_for_eager(getattr(module, "config", None))
     if mask is not None and mask.ndim == 4:
         mask = mask[..., : key.shape[2]]
+    if indices is not None:
+        mask = _within(_chosen_keys(indices, query, key.shape[2]), mask)
     if position_bias is not None:
         mask = _with_bias(mask, position_bias)
 
