@@ -124,14 +124,18 @@ class Problem(NamedTuple):
     @property
     def extras(self) -> list[str]:
         """The features beyond masks and causality, which the simpler kernels refuse."""
-        used = {
-            "a sliding window": self.banded and not self.causal,
-            "softcap": self.softcap > 0,
-            "ALiBi": self.slope_strides is not None,
-            "dropout": self.dropout_p > 0,
-            "packed sequences": self.sequences is not None,
-        }
-        return [name for name, present in used.items() if present]
+        used = []
+        if self.left != UNBOUNDED or self.right > 0:
+            used.append("a sliding window")
+        if self.softcap > 0:
+            used.append("softcap")
+        if self.slope_strides is not None:
+            used.append("ALiBi")
+        if self.dropout_p > 0:
+            used.append("dropout")
+        if self.sequences is not None:
+            used.append("packed sequences")
+        return used
 
     def __str__(self) -> str:
         heads = f"{self.heads}" if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
@@ -254,7 +258,7 @@ def check_call(tensors: Tensors, options: Options) -> None:
 
 def describe(tensors: Tensors, options: Options, training: bool) -> Problem:
     check_call(tensors, options)
-    query, key, value, mask, slopes, query_starts, *_ = tensors
+    query, key, value, mask, slopes, query_starts, _, _ = tensors
     batch, heads, queries, head_dim = query.shape
     _, kv_heads, keys, value_dim = value.shape
     sequences = None if query_starts is None else query_starts.shape[0] - 1

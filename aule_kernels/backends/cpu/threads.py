@@ -31,6 +31,7 @@ def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
+@functools.cache
 def blas_architecture() -> str | None:
     """The kernels that NumPy's OpenBLAS chose."""
     libraries = _blas().info() if _blas() else []

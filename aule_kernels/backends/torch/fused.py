@@ -81,6 +81,17 @@ def _needs_copy(problem: Problem) -> bool:
     return not problem.aligned or any(stride % 8 or not stride for strides in layouts for stride in strides[:3])
 
 
+def _refusals_to_train(problem: Problem) -> list[str]:
+    is_half_on_cpu = problem.device.type == "cpu" and problem.dtype in HALF_DTYPES
+    checks = {
+        "its gradients vary between runs": problem.deterministic,
+        "its 16-bit gradients on the CPU are coarse": is_half_on_cpu,
+        # It rebuilds the weights from a rounded log-sum-exp.
+        "its gradients go wrong under very negative masks": problem.mask and problem.mask.additive,
+    }
+    return [reason for reason, holds in checks.items() if holds]
+
+
 def _bias(mask: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     """An additive mask that is safe in every fused kernel, and the rows that see no key."""
     if mask.dtype == torch.bool:
@@ -136,21 +147,20 @@ class FusedKernel(WithSparse):
         return None if problem.device.type == "cpu" else (256, 256)
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
-        mask, causal, trains = problem.mask, problem.causal, problem.needs_grad
-        checks = {
-            "it does not return the log-sum-exp": problem.needs_lse,
-            "it aligns causal masks top-left": causal and problem.shift != 0,
-            "it takes a mask or causality, not both": causal and mask,
-            "it would round the mask": mask and mask.dtype not in (torch.bool, problem.dtype),
-            "its gradients vary between runs": problem.deterministic and trains,
-            "its 16-bit gradients on the CPU are coarse": trains
-            and problem.device.type == "cpu"
-            and problem.dtype in HALF_DTYPES,
-            # The fused kernels mask before they scale, and rebuild weights from a rounded log-sum-exp.
-            "it needs a positive scale": problem.scale <= 0,
-            "its gradients go wrong under very negative masks": trains and mask and mask.additive,
-        }
-        reasons = super().refusals(problem, settings) + [reason for reason, holds in checks.items() if holds]
+        mask, causal = problem.mask, problem.causal
+        reasons = super().refusals(problem, settings)
+        if problem.needs_lse:
+            reasons.append("it does not return the log-sum-exp")
+        if causal and problem.shift != 0:
+            reasons.append("it aligns causal masks top-left")
+        if causal and mask:
+            reasons.append("it takes a mask or causality, not both")
+        if mask and mask.dtype not in (torch.bool, problem.dtype):
+            reasons.append("it would round the mask")
+        if problem.scale <= 0:  # the fused kernels mask before they scale
+            reasons.append("it needs a positive scale")
+        if problem.needs_grad:
+            reasons += _refusals_to_train(problem)
         # The fused kernels need a mask with a column for each key.
         widens_mask = mask and mask.strides[2] and not mask.strides[3] and problem.keys > 1
         if not (reasons or _is_small(problem) or (not widens_mask and _is_fused(problem, problem.heads))):
