@@ -242,6 +242,10 @@ def flash_attn_with_kvcache(
             check_rank(name, rows, _BATCHED)
     if not isinstance(num_splits, numbers.Integral) or num_splits < 0:
         raise InputError(f"num_splits must be a whole number, 0 or more, not {num_splits!r}.")
+    block_table = _indices("block_table", block_table, q.device)
+    if not (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
+        check_length("cache_seqlens", cache_seqlens, k_cache, k, block_table)
+        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
     call = CacheTensors(
         q,
         k_cache,
@@ -250,15 +254,12 @@ def flash_attn_with_kvcache(
         v,
         rotary_cos=None if rotary_cos is None else as_tensor("rotary_cos", rotary_cos).contiguous(),
         rotary_sin=None if rotary_sin is None else as_tensor("rotary_sin", rotary_sin).contiguous(),
+        cache_seqlens=_indices("cache_seqlens", cache_seqlens, q.device),
         cache_batch_idx=_indices("cache_batch_idx", cache_batch_idx, q.device),
         cache_leftpad=_indices("cache_leftpad", cache_leftpad, q.device),
-        block_table=_indices("block_table", block_table, q.device),
+        block_table=block_table,
         alibi_slopes=None if alibi_slopes is None else as_tensor("alibi_slopes", alibi_slopes).float(),
     )
-    if not (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
-        check_length("cache_seqlens", cache_seqlens, call)
-        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
-    call = call._replace(cache_seqlens=_indices("cache_seqlens", cache_seqlens, q.device))
     options = make_options(
         causal, softmax_scale, window_size, softcap, 0.0, False, return_softmax_lse, bottom_right=True
     )

@@ -232,7 +232,7 @@ def test_gradient_checkpointing(family):
         torch.testing.assert_close(got.grad, want.grad, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["unet", "flux", "wan", "unet_ip_adapter", "custom"])
+@pytest.mark.parametrize("family", ["unet", "flux", "wan", "unet_ip_adapter", "flux_ip_adapter", "sana", "custom"])
 @pytest.mark.sampled("unet", "flux")
 def test_compiles_to_one_graph(family):
     class Custom(AttnProcessor2_0):

@@ -132,6 +132,13 @@ def test_each_query_sees_only_the_keys_that_it_lists():
         attend(*tensors, indices=torch.arange(3))
 
 
+def test_a_layer_compiles_to_one_graph():
+    layer, tensors = ALL_ATTENTION_FUNCTIONS["aule"], torch.randn(3, 1, 2, 5, 8).unbind()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    module = torch.nn.Module()
+    torch.testing.assert_close(compiled(module, *tensors, None), layer(module, *tensors, None))
+
+
 def test_an_unknown_keyword_that_may_change_the_scores_is_refused():
     tensors = torch.ones(3, 1, 2, 3, 4)
     with pytest.raises(aule.AuleError, match="relative_bias"):

@@ -97,4 +97,5 @@ def with_starts(tensors: Tensors, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) ->
     key_starts = _starts("cu_seqlens_k", cu_seqlens_k, tensors.key)
     if len(query_starts) != len(key_starts):
         raise InputError(f"cu_seqlens_q has {len(query_starts)} items, and cu_seqlens_k must have as many.")
-    return tensors._replace(query_starts=query_starts, key_starts=key_starts)
+    query, key, value, mask, slopes, _, _, seed = tensors
+    return Tensors(query, key, value, mask, slopes, query_starts, key_starts, seed)

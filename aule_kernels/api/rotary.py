@@ -51,7 +51,8 @@ def with_rope(tensors: Tensors, options: Options, rot_cos: Any, rot_sin: Any) ->
     if rot_cos is None and rot_sin is None:
         return tensors
     check_call(tensors, options)
-    query, key, head_dim = tensors.query, tensors.key, tensors.query.shape[3]
+    query, key, value, *others = tensors
+    head_dim = query.shape[3]
     _check_even(head_dim)
     cos, sin = (
         (table.squeeze(tuple(range(table.ndim - 2))) if table.ndim > 2 else table).to(query.device)
@@ -60,4 +61,4 @@ def with_rope(tensors: Tensors, options: Options, rot_cos: Any, rot_sin: Any) ->
     check_tables("rot_cos and rot_sin", cos, sin, max(query.shape[2], key.shape[2]), head_dim)
     if 2 * cos.shape[1] != head_dim:
         raise InputError(f"rot_cos and rot_sin have {cos.shape[1]} columns, but need half of head_dim {head_dim}.")
-    return tensors._replace(query=_rotated(query, cos, sin), key=_rotated(key, cos, sin))
+    return Tensors(_rotated(query, cos, sin), _rotated(key, cos, sin), value, *others)

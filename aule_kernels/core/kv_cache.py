@@ -14,6 +14,11 @@ from aule_kernels.core.rotary import check_tables, rotate
 Attend = Callable[[Tensors, Options], tuple[Tensor, Tensor | None]]
 
 
+def _capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
+    """The keys that one sequence has room for."""
+    return k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+
+
 class CacheTensors(NamedTuple):
     """With FlashAttention's names and layout, (batch, length, heads, head_dim).
 
@@ -39,8 +44,7 @@ class CacheTensors(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """The keys that one sequence has room for."""
-        return self.k_cache.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+        return _capacity(self.k_cache, self.block_table)
 
 
 class CacheOptions(NamedTuple):
@@ -104,11 +108,12 @@ def describe_cached(call: CacheTensors, options: CacheOptions) -> Problem:
     return describe(Tensors(call.q.transpose(1, 2), full, full, slopes=call.alibi_slopes), options.attention, False)
 
 
-def check_length(name: str, length: object, call: CacheTensors) -> None:
+def check_length(name: str, length: object, k_cache: Tensor, k: Tensor | None, block_table: Tensor | None) -> None:
     if not isinstance(length, (int, np.integer)):
         raise InputError(f"{name} must be a whole number or an int32 tensor, not {length!r}.")
-    if not 0 <= length <= call.capacity - call.appended:
-        room = f"the cache has room for {call.capacity} keys, and {call.appended} are to be appended"
+    capacity, appended = _capacity(k_cache, block_table), 0 if k is None else k.shape[1]
+    if not 0 <= length <= capacity - appended:
+        room = f"the cache has room for {capacity} keys, and {appended} are to be appended"
         raise InputError(f"{name} is {length}, but {room}.")
 
 
@@ -125,7 +130,7 @@ def find_spans(call: CacheTensors, options: CacheOptions) -> list[Span]:
 
     spans = []
     for entry, (table, start, stop) in enumerate(zip(tables, starts, stops, strict=True)):
-        check_length(f"cache_seqlens[{entry}]", stop, call)
+        check_length(f"cache_seqlens[{entry}]", stop, call.k_cache, call.k, call.block_table)
         if not 0 <= start <= stop:
             raise InputError(f"cache_leftpad[{entry}] is {start}, but must be between 0 and the length, {stop}.")
         pages = table[: -(-(stop + call.appended) // max(page_size, 1))]

@@ -1,4 +1,8 @@
-"""An attention call: its tensors, its options, and the checked description that back ends plan from."""
+"""An attention call: its tensors, its options, and the checked description that back ends plan from.
+
+On the way from a public function to its op, records are unpacked and built anew: an older torch's compiler cannot trace
+a slice, property or `_replace` of one.
+"""
 
 import math
 from typing import NamedTuple

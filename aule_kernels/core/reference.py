@@ -15,7 +15,7 @@ def plain_attention(
     """The output and the log-sum-exp, with every step rounded to `dtype`. Differentiable."""
     if tensors.query_starts is not None:
         return _packed(tensors, options, dtype)
-    query, key, value = (tensor.to(dtype) for tensor in tensors[:3])
+    query, key, value = (tensor.to(dtype) for tensor in (tensors.query, tensors.key, tensors.value))
     batch, heads, queries, head_dim = query.shape
     keys, device = key.shape[2], query.device
     key, value = (tensor.repeat_interleave(heads // max(tensor.shape[1], 1), 1) for tensor in (key, value))

@@ -115,5 +115,6 @@ def attend_to_cache(call: CacheTensors, options: CacheOptions) -> Result:
         describe_cached(call, options)
         return attend_by_sequence(call, options, attend)
     if in_graph():
-        return torch.ops.aule.cached_attention(*call, *options.attention, *options[1:])  # type: ignore[no-any-return]
+        attention, interleaved, splits = options
+        return torch.ops.aule.cached_attention(*call, *attention, interleaved, splits)  # type: ignore[no-any-return]
     return _run(call, options)

@@ -29,7 +29,6 @@ _CALL = (
     f"Tensor? key_starts, Tensor? seed, {OPTIONS_SCHEMA}, str layer, bool training"
 )
 _TENSORS = len(Tensors._fields)
-_PLAIN = Options()
 
 # Library, not custom_op, whose wrappers add tens of microseconds to every call.
 _library = torch.library.Library("aule", "FRAGMENT")
@@ -118,14 +117,10 @@ def in_graph() -> bool:
 
 
 def _through_op(tensors: Tensors, options: Options, layer: Layer) -> Result:
+    query, key, value, mask, slopes, query_starts, _, _ = tensors
     training = needs_grad(tensors)
-    if (
-        not (training or options.causal)
-        and options[2:] == _PLAIN[2:]
-        and tensors.slopes is None
-        and tensors.query_starts is None
-    ):
-        return plain_attention(*tensors[:4], options.scale, layer), None
+    if not training and slopes is None and query_starts is None and options == Options(scale=options.scale):
+        return plain_attention(query, key, value, mask, options.scale, layer), None
     return torch.ops.aule.attention(*tensors, *options, layer, training)  # type: ignore[no-any-return]
 
 

@@ -97,7 +97,8 @@ def _attention(
     options = Options(
         causal, scale, softcap=float(softcap or 0), dropout_p=float(dropout), return_lse=sinks is not None
     )
-    out, lse = attend(Tensors(*autocast(query, key, value, mask))._replace(seed=seed), options, layer)
+    query, key, value, mask = autocast(query, key, value, mask)
+    out, lse = attend(Tensors(query, key, value, mask, seed=seed), options, layer)
     if sinks is not None and lse is not None:
         # A sink is one more key for each head, with that score and a zero value.
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)

@@ -36,6 +36,8 @@ class _CatchSdpa(TorchFunctionMode):
         self.caught = False
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.unflatten and torch.compiler.is_compiling():
+            func = torch.unflatten  # The method calls super(), which an older torch cannot compile inside a mode.
         if func is not stock_sdpa and func is not torch.nn.functional.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         self.caught = True

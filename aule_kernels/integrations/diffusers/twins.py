@@ -15,32 +15,44 @@ from aule_kernels.integrations.diffusers.routes import rebound, run_watched
 _ORIGINAL = "_aule_original"
 
 
+class _Signature(inspect.Signature):
+    """Its parameters are a dict. Once any dict has changed, torch's compiler refuses a mapping proxy made earlier."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._by_name = dict(super().parameters)
+
+    @property
+    def parameters(self) -> Any:
+        return self._by_name
+
+
 @functools.cache
 def _twin_class(owner: type, layer: Layer) -> type:
-    stock, fast, name = owner.__call__, rebound(owner, layer), owner.__name__
-    fusion = Fusion.of(owner, layer)
-
-    @functools.wraps(stock)
+    @functools.wraps(owner.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # No closure: before 2.9, torch's compiler would look for it through `__class__`, which is the owner.
+        owner, layer, stock, fast, fusion = self._aule_routes
         if diffusers_private.scores_may_be_skipped():
             return owner.__call__(self, *args, **kwargs)
         may_fuse = fusion is not None and not torch.compiler.is_compiling()
-        if may_fuse and (fused := fusion.attempt(self, args, kwargs)) is not None:  # type: ignore[union-attr]
+        if may_fuse and (fused := fusion.attempt(self, args, kwargs)) is not None:
             return fused
         if fast is not None and owner.__call__ is stock and fast.is_current():
             return fast.call(self, *args, **kwargs)
-        return run_watched(name, layer, owner.__call__, self, *args, **kwargs)
+        return run_watched(owner.__name__, layer, owner.__call__, self, *args, **kwargs)
 
     # diffusers drops every keyword that this signature lacks, and reads it anew on each call.
-    call.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    call.__signature__ = _Signature.from_callable(owner.__call__)  # type: ignore[attr-defined]
     members = {
         "__slots__": (_ORIGINAL,),
         "__call__": call,
+        "_aule_routes": (owner, layer, owner.__call__, rebound(owner, layer), Fusion.of(owner, layer)),
         # diffusers looks processors up by their exact class, and makes new ones from it.
         "__class__": property(lambda self: owner),
         "__reduce_ex__": lambda self, protocol: (twin_of, (original_of(self), layer)),
     }
-    return type(f"Aule{name}", (owner,), members)
+    return type(f"Aule{owner.__name__}", (owner,), members)
 
 
 def original_of(processor: Any) -> Any:
