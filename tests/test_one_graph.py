@@ -1,5 +1,8 @@
 """Every entry point compiles to one graph. What torch can trace varies by release: see scripts/test_torch.sh."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from support.contract import normal
@@ -72,3 +75,27 @@ def test_a_kv_cache(filled):
         return flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=filled)
 
     assert_compiles(attend, *(normal(2, length, 2, 16) for length in (1, 1, 1, LENGTH, LENGTH)))
+
+
+AFTER_UNINSTALL = """
+import torch, aule_kernels as aule
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        return out * 2 if func is torch.nn.functional.scaled_dot_product_attention else out
+
+def attend(x):
+    with Doubling():
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+x = torch.ones(1, 1, 4, 8)
+aule.install()
+torch.compile(lambda x: torch.sin(x), backend="eager")(x)
+aule.uninstall()
+torch.testing.assert_close(torch.compile(attend, fullgraph=True, backend="eager")(x), 2 * x)
+"""
+
+
+def test_a_first_compile_under_install_leaves_torchs_sdpa_visible_to_modes():
+    subprocess.run([sys.executable, "-c", AFTER_UNINSTALL], check=True)

@@ -8,7 +8,7 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import get_overridable_functions, handle_torch_function, has_torch_function
 
 from aule_kernels.api.sdpa import has_subclass, sdpa, stock_under_its_own_name
 from aule_kernels.core.report import MAX_SHAPE_LINES, Call, Report
@@ -34,6 +34,8 @@ def _scriptable(
 
 class _Installation:
     def __init__(self, attend: Callable[..., Any]) -> None:
+        # torch makes this list once. Made later, it would lack torch's SDPA, which compiled code then hides from modes.
+        get_overridable_functions()
         self.replaced = replaced = functional.scaled_dot_product_attention
         self.attend: Callable[..., Any] | None = attend
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,9 +19,9 @@ _ORIGINAL = "_aule_original"
 class _Signature(inspect.Signature):
     """Its parameters are a dict. Once any dict has changed, torch's compiler refuses a mapping proxy made earlier."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._by_name = dict(super().parameters)
+    def __init__(self, parameters: Sequence[inspect.Parameter], **options: Any) -> None:
+        super().__init__(parameters, **options)
+        self._by_name = {parameter.name: parameter for parameter in parameters}
 
     @property
     def parameters(self) -> Any:
