@@ -97,5 +97,6 @@ torch.testing.assert_close(torch.compile(attend, fullgraph=True, backend="eager"
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler ignores modes, with or without Aule")
 def test_a_first_compile_under_install_leaves_torchs_sdpa_visible_to_modes():
     subprocess.run([sys.executable, "-c", AFTER_UNINSTALL], check=True)
