@@ -69,8 +69,6 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Any:
     """`torch.nn.functional.scaled_dot_product_attention` on Aule's back ends. It takes NumPy arrays too."""
-    if type(query) is Tensor and type(key) is Tensor and type(value) is Tensor and attn_mask is None:
-        return sdpa(NO_LAYER, query, key, value, None, dropout_p, is_causal, scale, enable_gqa)
     q, k, v, mask, *_ = make_tensors(query, key, value, attn_mask, None, Options())
     out = sdpa(NO_LAYER, q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
     return as_array(out, query) if isinstance(query, np.ndarray) else out
