@@ -16,12 +16,12 @@ from support.contract import MATRIX, SCALAR, assert_matches_reference, check, in
 
 import aule_kernels as aule
 from aule_kernels.backends import vulkan
-from aule_kernels.backends.vulkan import discovery, runtime, variants
+from aule_kernels.backends.vulkan import discovery, pieces, runtime, variants
 from aule_kernels.backends.vulkan.driver import adapter as adapters
 from aule_kernels.backends.vulkan.driver import api, assembler, memory, slot
 from aule_kernels.bench import calls
 from aule_kernels.bench.workloads import parse
-from aule_kernels.core.problem import Options
+from aule_kernels.core.problem import Options, describe
 
 ROOT = Path(__file__).parent.parent
 both_shaders = pytest.mark.parametrize("target", [MATRIX, SCALAR], ids=str)
@@ -170,6 +170,21 @@ def test_external_memory_makes_no_copy_to_system_memory(external):
     assert bool(copies) != external
     assert (runtime.runtime_of(vulkan.chosen_adapter(aule.Settings())).slots[0].memory.staging is None) == external
     assert_matches_reference(result, tensors, Options())
+
+
+@both_shaders
+@pytest.mark.parametrize("is_fast", [False, True])
+def test_a_call_that_proved_fast_joins_its_submits(target, is_fast, pretend, submits, monkeypatch):
+    pretend(submit_flops=1e7, max_workgroups=50)
+    monkeypatch.setattr(pieces, "JOINED_SECONDS", 1e9 if is_fast else 1e-9)
+    tensors = target.moved(inputs(torch.float16, 2000, 290, heads=4))
+    forward = target.kernel.prepare(describe(tensors, Options(), False), aule.Settings())
+    first = forward(tensors)[0]
+    first_count = len(submits)
+    submits.clear()
+    assert torch.equal(forward(tensors)[0], first)
+    assert (len(submits) < first_count) == is_fast
+    assert max(work.workgroups for _, _, work in submits) <= 50
 
 
 @pytest.mark.gpu

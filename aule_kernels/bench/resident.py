@@ -10,7 +10,7 @@ import aule_kernels as aule
 from aule_kernels.backends import vulkan
 from aule_kernels.backends.vulkan.driver.adapter import Adapter
 from aule_kernels.backends.vulkan.driver.work import Piece, Submit, Variant
-from aule_kernels.backends.vulkan.pieces import plan_pieces
+from aule_kernels.backends.vulkan.pieces import joined, plan_pieces
 from aule_kernels.bench.calls import checked_error
 from aule_kernels.bench.workloads import Workload
 from aule_kernels.core.problem import Options, Problem, Tensors, describe
@@ -26,23 +26,25 @@ def shader_seconds(problem: Problem, tensors: Tensors, adapter: Adapter, variant
     runtime, seconds = runtime_of(adapter), 0.0
     with runtime.device.lock:
         pipeline, slot = runtime.device.pipeline(variant), runtime.slots[0]
+
+        def turn(piece: Piece, repeats: int, copies: bool = False) -> float:
+            start = time.perf_counter()
+            for submit in piece.submits:
+                # A copy of a submit is neither the first nor the last, so it moves no data.
+                slot.submit(pipeline, piece, submit if copies else Submit(*submit), repeats)
+            slot.wait()
+            return (time.perf_counter() - start) / repeats
+
         for piece in plan_pieces(problem, variant, adapter):
             slot.reserve(piece.total_bytes, None)
             slot.memory.write_inputs(piece, problem, tensors)
             slot.bind(piece)
-
-            def turn(repeats: int, copies: bool = False, piece: Piece = piece) -> float:
-                start = time.perf_counter()
-                for submit in piece.submits:
-                    # A copy of a submit is neither the first nor the last, so it moves no data.
-                    slot.submit(pipeline, piece, submit if copies else Submit(*submit), repeats)
-                slot.wait()
-                return (time.perf_counter() - start) / repeats
-
-            turn(1, copies=True)
-            repeats = max(1, min(MAX_REPEATS, int(TURN_SECONDS / turn(1))))
-            turn(repeats)
-            seconds += statistics.median(turn(repeats) for _ in range(5))
+            turn(piece, 1, copies=True)
+            once = turn(piece, 1)
+            steady = joined(piece, once / len(piece.submits), adapter)  # as from a call's second run on
+            repeats = max(1, min(MAX_REPEATS, int(TURN_SECONDS / once)))
+            turn(steady, repeats)
+            seconds += statistics.median(turn(steady, repeats) for _ in range(5))
     return seconds
 
 

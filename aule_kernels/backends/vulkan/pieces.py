@@ -15,6 +15,7 @@ MAX_PIECE_BYTES = 256 * 2**20
 ALIGNMENT = 256  # the most that any device asks of a binding's offset
 # One workgroup runs on one of a GPU's many processors, so it may take only this share of a submit's work.
 WORKGROUP_SHARE = 1 / 64
+JOINED_SECONDS = 0.05  # far below the watchdog's 2 s, and short enough for the desktop and Cancel
 
 
 class Table(NamedTuple):
@@ -95,6 +96,18 @@ def _submits(
         range(entries * heads * row_blocks * variant.slices), max(min(affordable, adapter.max_workgroups), 1)
     )
     return tuple(Submit(struct.pack(CALL_FORMAT, span.start, *call), len(span)) for span in spans)
+
+
+def joined(piece: Piece, seconds_each: float, adapter: Adapter) -> Piece:
+    """With as few submits as the watchdog allows, now that one is known to take no longer than `seconds_each`.
+
+    A large GPU stands part idle at the end of each submit.
+    """
+    fitting = adapter.max_workgroups // max(submit.workgroups for submit in piece.submits)
+    runs = blocks(range(len(piece.submits)), max(min(int(JOINED_SECONDS / seconds_each), fitting), 1))
+    groups = (piece.submits[cut(run)] for run in runs)
+    submits = (Submit(group[0].constants, sum(submit.workgroups for submit in group)) for group in groups)
+    return piece._replace(submits=tuple(submits))
 
 
 def plan_pieces(

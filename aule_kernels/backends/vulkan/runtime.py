@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ from aule_kernels.backends.vulkan.driver.adapter import Adapter
 from aule_kernels.backends.vulkan.driver.device import Device
 from aule_kernels.backends.vulkan.driver.slot import Slot
 from aule_kernels.backends.vulkan.driver.work import Piece, Variant
-from aule_kernels.backends.vulkan.pieces import MAX_PIECE_BYTES, Table, plan_pieces
+from aule_kernels.backends.vulkan.pieces import MAX_PIECE_BYTES, Table, joined, plan_pieces
 from aule_kernels.backends.vulkan.tensor_memory import TensorMemory
 from aule_kernels.core.errors import say_once, summarise
 from aule_kernels.core.problem import Problem, Tensors
@@ -164,14 +165,21 @@ def prepare(problem: Problem, variant: Variant, adapter: Adapter, table: Table |
     runtime = runtime_of(adapter)
     with runtime.device.lock:
         wanted_bytes = STAGED_PIECE_BYTES if runtime.shared_with(problem.device) is None else MAX_PIECE_BYTES
-    pieces = plan_pieces(problem, variant, adapter, table, wanted_bytes)
+    pieces = planned = plan_pieces(problem, variant, adapter, table, wanted_bytes)
+    submits = sum(len(piece.submits) for piece in planned)
 
     def forward(tensors: Tensors, lists: Tensor | None = None) -> Result:
+        nonlocal pieces
         with runtime.device.lock:
             try:
                 if runtime.lost:
                     raise api.VulkanError("the call", api.vk.VK_ERROR_DEVICE_LOST)
-                return runtime.run(variant, pieces, problem, tensors, lists)
+                start = time.perf_counter()
+                result = runtime.run(variant, pieces, problem, tensors, lists)
+                if submits > len(planned):
+                    seconds_each = (time.perf_counter() - start) / submits
+                    pieces = [joined(piece, seconds_each, adapter) for piece in planned]
+                return result
             except api.VulkanError as error:
                 runtime.lost |= error.lost
                 raise

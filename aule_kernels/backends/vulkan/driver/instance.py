@@ -11,8 +11,7 @@ from aule_kernels.platform import forks
 
 VULKAN_1_1, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 1, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 _KINDS = ("other", "integrated", "discrete", "virtual", "software")
-# By kind, and whether it has matrices: by estimate, tenths of a second on a slow one. No less, because a large
-# GPU stands part idle at the end of each submit.
+# For a call that has not been timed yet, by kind and whether it has matrices: tenths of a second on a slow GPU.
 _SUBMIT_FLOPS = {("discrete", True): 400e9, ("discrete", False): 100e9}
 _SMALL_GPU_SUBMIT_FLOPS = 10e9
 _COMPONENTS = {"float16": vk.VK_COMPONENT_TYPE_FLOAT16_KHR, "bfloat16": api.BFLOAT16_COMPONENT}
