@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aule_kernels.backends.base import Result, full_precision, new_output
 from aule_kernels.backends.sparse.budget import fewest_groups
-from aule_kernels.backends.sparse.grouping import orders_of
+from aule_kernels.backends.sparse.grouping import orders_of, reordered
 from aule_kernels.backends.sparse.ranking import (
     QUERY_BLOCK,
     Keys,
@@ -40,11 +40,9 @@ def key_bias(problem: Problem, mask: Tensor | None) -> Tensor:
     return (row.float().log() if mask.dtype == torch.bool else row.float()).expand(shape)
 
 
-def _rows(tokens: Tensor, order: Tensor) -> Tensor:
-    """Whole rows of a contiguous table are copied much faster than a gather moves their elements."""
-    heads, length, width = tokens.shape
-    rows = order + torch.arange(0, heads * length, length, device=order.device)[:, None]
-    return tokens.reshape(-1, width).index_select(0, rows.flatten()).view(heads, -1, width)
+def _for_heads(tokens: Tensor, heads: range, group: int) -> Tensor:
+    """The keys or values of each of those query heads, contiguous."""
+    return torch.stack([tokens[head // group] for head in heads])
 
 
 def _inverse(order: Tensor) -> Tensor:
@@ -80,20 +78,20 @@ def _attend_to_heads(
     # Masked keys go last, so that padding fills groups of its own.
     query_order, key_order = orders_of(query, key, None if bias is None else bias < bias.amax(1, keepdim=True))
     bias = None if bias is None else bias.gather(1, key_order)
-    keys = summarised(_rows(key, key_order), _rows(value, key_order), bias)
+    keys = summarised(reordered(key, key_order), reordered(value, key_order), bias)
     # The last block is filled up with copies of the last query.
     rows = torch.cat([query_order, query_order[:, -1:].expand(-1, -queries % QUERY_BLOCK)], 1)
     own_keys = None
     if queries == keys.tokens:
         products = (query * key).sum(2, dtype=torch.float32)
         own_keys = OwnKeys(products.gather(1, rows), _inverse(key_order).gather(1, rows))
-    query = _rows(query, rows).view(heads, -1, QUERY_BLOCK, head_dim)
+    query = reordered(query, rows).view(heads, -1, QUERY_BLOCK, head_dim)
     importance = importance_of(query, keys, scale, own_keys)
     results = [
         attend(query[own], keys.of_heads(own), picks).reshape(-1, rows.shape[1], value.shape[2])
         for own, picks in _picks(query, keys, importance, scale, settings)
     ]
-    return _rows(results[0] if len(results) == 1 else torch.cat(results), _inverse(query_order))
+    return reordered(results[0] if len(results) == 1 else torch.cat(results), _inverse(query_order))
 
 
 def sparse_attention(attend: AttendToPicks, problem: Problem, settings: Settings, tensors: Tensors) -> Result:
@@ -103,9 +101,8 @@ def sparse_attention(attend: AttendToPicks, problem: Problem, settings: Settings
         bias = None if tensors.mask is None else key_bias(problem, tensors.mask)
         for entry, heads in itertools.product(range(problem.batch), runs):
             check_cancel()
-            kv_heads = torch.arange(heads.start, heads.stop, device=problem.device) // problem.group
             query = tensors.query[entry, cut(heads)].contiguous()
-            key, value = (tokens[entry].index_select(0, kv_heads) for tokens in (tensors.key, tensors.value))
+            key, value = (_for_heads(tokens[entry], heads, problem.group) for tokens in (tensors.key, tensors.value))
             own_bias = None if bias is None else bias[entry, cut(heads)]
             out[entry, cut(heads)] = _attend_to_heads(attend, query, key, value, own_bias, problem.scale, settings)
     return out, None

@@ -14,6 +14,13 @@ POWER_STEPS = 3
 GOLDEN_STEP = 40503  # of 2^16: its multiples spread most evenly
 
 
+def reordered(tokens: Tensor, order: Tensor) -> Tensor:
+    """Each head's tokens in its order. Whole rows of one table are copied much faster than a gather moves elements."""
+    heads, length, width = tokens.shape
+    rows = order + torch.arange(0, heads * length, length, device=order.device)[:, None]
+    return tokens.reshape(-1, width).index_select(0, rows.flatten()).view(heads, -1, width)
+
+
 def _sample(tokens: Tensor) -> Tensor:
     """In fp32. An even step would fall in with the width of a picture, and find only a few of its columns."""
     slots = torch.arange(SAMPLES, device=tokens.device)
@@ -37,23 +44,28 @@ def _in_leaves(sample: Tensor, metric: Tensor) -> Tensor:
     weighed = units @ metric
     # With a trace of 1, repeated products cannot overflow.
     weighed /= (weighed * units).sum((1, 2), keepdim=True).clamp(min=1e-30)
-    nodes = torch.cat([units, weighed, sample], 2)
+    nodes = torch.cat([units, weighed], 2)
+    members = torch.arange(SAMPLES, device=sample.device).expand(len(sample), -1)
     while nodes.shape[1] > SAMPLES // LEAVES:
-        units, weighed, _ = (nodes - nodes.mean(1, keepdim=True)).chunk(3, 2)
+        units, weighed = nodes.sub_(nodes.mean(1, keepdim=True)).chunk(2, 2)
         projections = (weighed * units).sum(2, keepdim=True)
         for _ in range(POWER_STEPS):
-            projections = weighed @ (units.mT @ projections)
-        nodes = nodes.take_along_dim(projections.argsort(dim=1), 1).view(2 * len(nodes), -1, nodes.shape[2])
-    return nodes.chunk(3, 2)[2].reshape_as(sample)
+            projections = weighed.bmm(units.mT.bmm(projections))
+        order = projections[..., 0].argsort(dim=1)
+        members = members.gather(1, order).view(2 * len(order), -1)
+        nodes = reordered(nodes, order).view(*members.shape, -1)
+    return reordered(sample, members.view(len(sample), -1))
 
 
 def _labels(tokens: Tensor, centre: Tensor, leaves: Tensor, metric: Tensor) -> Tensor:
     """The leaf nearest to each token. `leaves` are less the `centre`."""
     axes = _unit(leaves @ metric) / tokens.shape[2]  # so that no product outgrows the tokens' dtype
-    offsets = -0.5 * (axes * leaves).sum(2)[:, None]
-    dtype = torch.float32 if tokens.device.type == "cpu" else tokens.dtype
-    centred = tokens.to(dtype) - centre.to(dtype)
-    return torch.baddbmm(offsets.to(dtype), centred, axes.mT.to(dtype)).argmax(2).to(torch.int16)
+    offsets = -0.5 * (axes * leaves).sum(2, keepdim=True)
+    if tokens.device.type == "cpu":
+        return torch.baddbmm(offsets.mT, tokens - centre, axes.mT).argmax(2).to(torch.int16)
+    # A GPU keeps 16 bits, and is faster down columns than along short rows.
+    centre, offsets, axes = (each.to(tokens.dtype) for each in (centre, offsets, axes))
+    return torch.baddbmm(offsets, axes, (tokens - centre).mT).argmax(1).to(torch.int16)
 
 
 def orders_of(query: Tensor, key: Tensor, goes_last: Tensor | None = None) -> tuple[Tensor, Tensor]:

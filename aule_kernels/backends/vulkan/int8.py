@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from aule_kernels.backends.base import Result, full_precision
-from aule_kernels.backends.vulkan.variants import WORD_BYTES
+from aule_kernels.backends.vulkan.variants import WORD_BYTES, padded
 from aule_kernels.core.problem import Problem, Tensors
 
 MAX_HEAD_DIM = 128
@@ -20,26 +19,32 @@ def _centred(tokens: Tensor) -> tuple[Tensor, Tensor]:
     return tokens - centre, centre
 
 
-def _quantised(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    scales = torch.linalg.vector_norm(values, math.inf, dim, keepdim=True).clamp_(min=1e-30) / 127
-    return (values / scales).round_().to(torch.int8), scales
+def _in_steps(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Whole numbers up to 127, and their scales, both in fp32."""
+    peaks = torch.linalg.vector_norm(values, math.inf, dim, keepdim=True)
+    scales = peaks.float().clamp_(min=1e-30).div_(127)
+    return (values / scales).round_(), scales
 
 
 def _with_scales(steps: Tensor, scales: Tensor) -> Tensor:
-    """Each row in whole words, and then its scale's bytes."""
-    scale_bytes = scales.flatten().view(torch.int8).view(*scales.shape[:3], 4)
-    return torch.cat([pad(steps, (0, -steps.shape[3] % WORD_BYTES)), scale_bytes], 3)
+    """Each row as int8, in whole words, and then a word that starts with its scale."""
+    width = padded(steps.shape[3], WORD_BYTES)
+    rows = steps.new_zeros((*steps.shape[:3], width + WORD_BYTES), dtype=torch.int8)
+    rows[..., : steps.shape[3]] = steps
+    rows.view(torch.float32)[..., width // 4, None] = scales
+    return rows
 
 
 def attend(shader: Callable[..., Result], problem: Problem, tensors: Tensors, lists: Tensor | None = None) -> Result:
     """Softmax ignores the keys' mean, and the values' mean passes through it, so neither takes up any of the 8 bits."""
     with torch.no_grad(), full_precision(problem):
-        query, query_scales = _quantised(tensors.query.float(), 3)
+        query, query_scales = _in_steps(tensors.query, 3)
         key, key_centre = _centred(tensors.key)
-        key = _with_scales(*_quantised(key, 3))
+        key = _with_scales(*_in_steps(key, 3))
         value, value_centre = _centred(tensors.value)
-        value, value_scales = _quantised(value, 2)
-        out, lse = shader(Tensors(_with_scales(query, query_scales), key, value, tensors.mask), lists)
+        value, value_scales = _in_steps(value, 2)
+        query, value = _with_scales(query, query_scales), value.to(torch.int8)
+        out, lse = shader(Tensors(query, key, value, tensors.mask), lists)
         assert lse is not None
         key_centre, value_centre, value_scales = (
             each.repeat_interleave(problem.group, 1) for each in (key_centre, value_centre, value_scales)
