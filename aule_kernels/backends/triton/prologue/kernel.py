@@ -36,6 +36,23 @@ def _load_for_chunks(Base, head_stride, offsets, wanted, BY_HEAD: tl.constexpr, 
 
 
 @triton.jit
+def _load_angles(Table, layout, is_rotated, C: tl.constexpr):
+    """The cosine or sine of each column."""
+    if C.interleaved and not C.per_column:  # neighbours share an entry, and one thread has both
+        pairs, tiles = tl.arange(0, C.depth // 2)[None, :], ()
+        halves = _load_for_chunks(
+            Table, layout.head, pairs * layout.column, (pairs < C.pairs) & is_rotated, C.angles_by_head, C
+        )
+        for i in tl.static_range(C.chunks):
+            tiles = tiles + (tl.interleave(halves[i], halves[i]),)
+    else:
+        columns = tl.arange(0, C.depth)[None, :]
+        entries, turns = columns if C.per_column else columns % C.pairs, (columns < 2 * C.pairs) & is_rotated
+        tiles = _load_for_chunks(Table, layout.head, entries * layout.column, turns, C.angles_by_head, C)
+    return tiles
+
+
+@triton.jit
 def _means(chunks, C: tl.constexpr):
     """For each chunk, those of its heads, or the one across all heads."""
     means = ()
@@ -88,14 +105,12 @@ def normalise_and_rotate(stream, Out, rows_layout, cos_layout, sin_layout, out_l
     inside = columns < C.head_dim
     chunks = _load_for_chunks(Rows, rows_layout.head, columns * rows_layout.column, inside, True, C)
     if C.pairs:
-        turns = (columns < 2 * C.pairs) & (token < shape.rotated_tokens)
-        pair = columns // 2 if C.interleaved else columns % C.pairs
-        entry = columns if C.per_column else pair
-        Cos, Sin = _token(stream.cos, cos_layout, batch, token), _token(stream.sin, sin_layout, batch, token)
-        cos = _load_for_chunks(Cos, cos_layout.head, entry * cos_layout.column, turns, C.angles_by_head, C)
-        sin = _load_for_chunks(Sin, sin_layout.head, entry * sin_layout.column, turns, C.angles_by_head, C)
+        is_rotated = token < shape.rotated_tokens
+        turns = (columns < 2 * C.pairs) & is_rotated
+        cos = _load_angles(_token(stream.cos, cos_layout, batch, token), cos_layout, is_rotated, C)
+        sin = _load_angles(_token(stream.sin, sin_layout, batch, token), sin_layout, is_rotated, C)
         if not C.interleaved:  # another thread has the partner, and the cache is cheaper than an exchange
-            partner = tl.where(columns >= C.pairs, pair, pair + C.pairs)
+            partner = columns % C.pairs + tl.where(columns >= C.pairs, 0, C.pairs)
             partners = _load_for_chunks(Rows, rows_layout.head, partner * rows_layout.column, inside, True, C)
 
     if C.normalised:
