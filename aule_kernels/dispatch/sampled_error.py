@@ -12,7 +12,7 @@ from aule_kernels.core.problem import Options, Problem, Tensors
 from aule_kernels.core.report import PendingErrors
 
 ROWS = 256  # a GPU does about this many in the time that it takes to read the keys and values
-TIME_SHARE = 0.015  # of the approximate calls' time
+TIME_SHARE = 0.01  # of the approximate calls' time, by their arithmetic. Timed, the checks take half as much again
 GPU_LAUNCH_FLOPS = 2e10  # what a large GPU could compute while a check's small kernels are launched
 # Where only the data can tell, the share of exact attention's time that a call is taken to need.
 INT8_SHARE, ADAPTIVE_SHARE = 0.5, 0.25
