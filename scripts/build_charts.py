@@ -30,7 +30,7 @@ def quality(bench: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(6.6, 3.8), layout="constrained")
     axes = figure.subplots()
     for precision, colour in (("exact", ORANGE), ("int8", BLUE)):
-        rows = [row for row in bench["results"] if row["precision"] == precision]
+        rows = [row for row in bench["results"] if row["precision"] == precision and not row["max_error"]]
         ratios, errors = ([row[column] for row in rows] for column in ("ratio", "error"))
         axes.plot(ratios, errors, "o-", color=colour, label=f'precision="{precision}"')
         for row in rows if precision == "exact" else ():
