@@ -343,6 +343,18 @@ def test_another_librarys_later_patch_takes_effect(patched, monkeypatch):
     assert_same(model, stock, inputs)
 
 
+def test_a_later_patch_of_torchs_functions_takes_effect(monkeypatch):
+    from diffusers.models.attention_processor import MochiAttention, MochiAttnProcessor2_0
+
+    stock = MochiAttention(16, 16, MochiAttnProcessor2_0(), heads=2, dim_head=8, out_context_dim=16)
+    layer, inputs = aule.enable(copy.deepcopy(stock)), (torch.randn(1, 9, 16), torch.randn(1, 4, 16), torch.ones(1, 4))
+    before, pad = layer(*inputs)[0], torch.nn.functional.pad
+    monkeypatch.setattr(torch.nn.functional, "pad", lambda *given: 3 * pad(*given))
+    with aule.record() as report:
+        torch.testing.assert_close(after := layer(*inputs)[0], stock(*inputs)[0])
+    assert report.calls and not torch.allclose(before, after)
+
+
 def test_bad_arguments(caplog):
     with pytest.raises(aule.AuleError, match="Did you mean 'backend'"):
         aule.AuleProcessor(backnd="cpu")

@@ -1,4 +1,8 @@
-"""torch's scaled_dot_product_attention, in terms of the dispatcher."""
+"""torch's scaled_dot_product_attention, in terms of the dispatcher.
+
+A compiled block checks every name on its way through here at each call, and in Python if it reaches one module twice.
+So this file, the gate and the ops import the functions on that way by name.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,10 +17,10 @@ from aule_kernels.core import dropout
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.settings import Layer
-from aule_kernels.dispatch import gate
+from aule_kernels.dispatch.gate import count_passed_on, objection
 from aule_kernels.dispatch.ops import attend_past_gate
-from aule_kernels.platform import forks, torch_private
-from aule_kernels.platform.torch_private import stock_sdpa
+from aule_kernels.platform import forks
+from aule_kernels.platform.torch_private import may_autocast, stock_sdpa
 
 _PLAIN = Options()
 _renaming = forks.lock(reentrant=True)
@@ -99,13 +103,13 @@ def sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if reason := gate.objection(query, key, value, attn_mask):
+    if reason := objection(query, key, value, attn_mask):
         renames = not torch.compiler.is_compiling() and has_subclass(query, key, value, attn_mask)
         with stock_under_its_own_name() if renames else contextlib.nullcontext():
             out = stock_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        gate.count_passed_on("torch", "sdpa", reason)
+        count_passed_on("torch", "sdpa", reason)
         return out
-    if torch_private.may_autocast() or query.is_mps:
+    if may_autocast() or query.is_mps:
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     options, seed = _PLAIN, None
     if is_causal or dropout_p or scale is not None:

@@ -9,13 +9,20 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from aule_kernels.backends.base import Result
 from aule_kernels.core.problem import Options, Tensors, check_call
 from aule_kernels.core.reference import plain_attention
 from aule_kernels.core.report import Call
 from aule_kernels.core.scope import count
-from aule_kernels.platform import torch_private
+from aule_kernels.platform.torch_private import (
+    has_no_memory,
+    is_tracing,
+    is_transformed,
+    may_have_tangents,
+    may_transform,
+)
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _TRANSFORMED = "a kernel cannot run under vmap, grad or another transform"
@@ -25,24 +32,24 @@ _ONNX = "ONNX has no operator for Aule's kernels"
 def _special(tensor: Tensor) -> str | None:
     if tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided:
         return "a kernel cannot read nested, sparse or meta tensors"
-    if torch_private.is_transformed(tensor):
+    if is_transformed(tensor):
         return _TRANSFORMED
     if unpack_dual(tensor).tangent is not None:
         return "a kernel has no forward-mode derivative"
-    if not (tensor.is_cuda or tensor.is_cpu) and torch_private.has_no_memory(tensor):
+    if not (tensor.is_cuda or tensor.is_cpu) and has_no_memory(tensor):
         return "a kernel cannot read a tensor that has no data pointer"
     return None
 
 
 def _is_exporting_onnx() -> bool:
     """Dynamo is asked first: it would guard on `sys.modules`, and ONNX export does not go through it."""
-    return not torch.compiler.is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    return not is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def objection(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
     """Why no kernel may take these, or None."""
-    if torch.compiler.is_compiling():
-        if torch_private.may_transform() or torch_private.may_have_tangents():
+    if is_compiling():
+        if may_transform() or may_have_tangents():
             return _TRANSFORMED
         return _ONNX if _is_exporting_onnx() else None
     if (
@@ -50,7 +57,7 @@ def objection(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
         and mask is None
         and (query.is_cuda or query.is_cpu)
         and not (query.is_nested or key.is_nested or query.is_sparse)
-        and not (torch_private.may_transform() or torch_private.may_have_tangents() or torch_private.is_tracing())
+        and not (may_transform() or may_have_tangents() or is_tracing())
     ):
         return None
     if _is_exporting_onnx():
@@ -65,21 +72,17 @@ def objection(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
 
 def objection_to_any(tensors: Iterable[Tensor | None]) -> str | None:
     """For a kernel that never runs in a graph."""
-    is_transformed = torch_private.may_transform() or torch_private.may_have_tangents()
+    is_wrapped = may_transform() or may_have_tangents()
     for tensor in tensors:
         if tensor is not None and type(tensor) not in _ORDINARY:
             return f"a kernel cannot read a {type(tensor).__name__}"
-        if (
-            tensor is not None
-            and (is_transformed or tensor.is_nested or tensor.is_sparse)
-            and (reason := _special(tensor))
-        ):
+        if tensor is not None and (is_wrapped or tensor.is_nested or tensor.is_sparse) and (reason := _special(tensor)):
             return reason
     return None
 
 
 def count_passed_on(backend: str, kernel: str, reason: str) -> None:
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         count(Call(backend, kernel, "a call that Aule's kernels do not take", (reason,)))
 
 

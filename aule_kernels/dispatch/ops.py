@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from aule_kernels.backends.base import Backward, Result, Upstream
 from aule_kernels.backends.torch import FUSED
@@ -113,7 +114,7 @@ torch.library.register_autograd("aule::attention", _differentiate, setup_context
 
 def in_graph() -> bool:
     """Whether a compiler or a tracer is watching. Either would take a kernel's result for a constant."""
-    return torch.compiler.is_compiling() or torch_private.is_tracing() or torch_private.dispatch_mode_count() > 0
+    return is_compiling() or torch_private.is_tracing() or torch_private.dispatch_mode_count() > 0
 
 
 def _through_op(tensors: Tensors, options: Options, layer: Layer) -> Result:
@@ -133,7 +134,7 @@ def attend(tensors: Tensors, options: Options, layer: Layer = NO_LAYER) -> Resul
 def attend_past_gate(tensors: Tensors, options: Options, layer: Layer) -> Result:
     if not in_graph():
         return dispatch(tensors, options, layer)
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return _through_op(tensors, options, layer)
     flops.teach_counters()
     with entered(traced=True):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from aule_kernels.core.errors import UnsupportedError, summarise
-from aule_kernels.platform import torch_private
+from aule_kernels.platform.torch_private import may_be_under_mode
 
 # For each package: the flag of its back ends, and the module that diffusers imports its functions from.
 _PACKAGES = {
@@ -71,7 +71,7 @@ def context_parallel_group(parallel_config: Any) -> Any:
 
 def scores_may_be_skipped() -> bool:
     """Layer skipping watches for torch's SDPA, to return the values in its place. It must see the call."""
-    return torch_private.may_be_under_mode("AttentionScoreSkipFunctionMode")
+    return may_be_under_mode("AttentionScoreSkipFunctionMode")
 
 
 def default_processor(layer: Any) -> Any:

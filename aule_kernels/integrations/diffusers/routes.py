@@ -99,14 +99,25 @@ def _dispatcher(stock: Function, layer: Layer) -> Function:
     return dispatch_attention_fn
 
 
+class _Functional:
+    """torch.nn.functional, with another SDPA."""
+
+    def __init__(self, attention: Function) -> None:
+        self.scaled_dot_product_attention = attention
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.nn.functional, name)
+
+
 class Rebound(NamedTuple):
     call: Function
-    copied: tuple[tuple[Mapping[str, Any], str, object], ...]  # where each name that it uses came from, and its value
+    home: Mapping[str, Any]  # the original's globals
+    copied: tuple[tuple[str, object], ...]  # those that it uses
 
     def is_current(self) -> bool:
         """False once another library has patched one of them, which the copy would hide."""
-        for home, name, value in self.copied:  # noqa: SIM110 (a generator takes twice as long)
-            if home[name] is not value:
+        for name, value in self.copied:  # noqa: SIM110 (a generator takes twice as long)
+            if self.home[name] is not value:
                 return False
         return True
 
@@ -130,22 +141,17 @@ def rebound(
     if any(names_used(getattr(helper, "__func__", helper)) & ATTENTION_NAMES for helper in helpers):
         return None
 
-    copied: list[tuple[Mapping[str, Any], str, object]] = [
-        (scope, name, scope[name]) for name in sorted(names & scope.keys())
-    ]
+    copied = tuple((name, scope[name]) for name in sorted(names & scope.keys()))
     # Without __name__, or torch.compile would look these names up in the real module.
     scope = {name: value for name, value in scope.items() if name != "__name__"}
     if "scaled_dot_product_attention" in names:
         if scope.get("F") is not torch.nn.functional:
             return None
-        functions = vars(torch.nn.functional)
-        copied += [(functions, name, functions[name]) for name in sorted(names & functions.keys() - ATTENTION_NAMES)]
-        ours = {"scaled_dot_product_attention": around(functools.partial(sdpa, layer), 2)}
-        scope["F"] = types.SimpleNamespace(**(vars(torch.nn.functional) | ours))
+        scope["F"] = _Functional(around(functools.partial(sdpa, layer), 2))
     if "dispatch_attention_fn" in names:
         if "dispatch_attention_fn" not in scope:
             return None
         scope["dispatch_attention_fn"] = around(_dispatcher(scope["dispatch_attention_fn"], layer), 1)
     copy = types.FunctionType(call.__code__, scope, call.__name__, call.__defaults__, call.__closure__)
     copy.__kwdefaults__ = call.__kwdefaults__
-    return Rebound(copy, tuple(copied))
+    return Rebound(copy, call.__globals__, copied)

@@ -9,7 +9,7 @@ import torch
 
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.settings import Layer
-from aule_kernels.integrations.diffusers import diffusers_private
+from aule_kernels.integrations.diffusers.diffusers_private import scores_may_be_skipped
 from aule_kernels.integrations.diffusers.fusion import Fusion
 from aule_kernels.integrations.diffusers.routes import rebound, run_watched
 
@@ -34,7 +34,7 @@ def _twin_class(owner: type, layer: Layer) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         # No closure: before 2.9, torch's compiler would look for it through `__class__`, which is the owner.
         owner, layer, stock, fast, fusion = self._aule_routes
-        if diffusers_private.scores_may_be_skipped():
+        if scores_may_be_skipped():
             return owner.__call__(self, *args, **kwargs)
         may_fuse = fusion is not None and not torch.compiler.is_compiling()
         if may_fuse and (fused := fusion.attempt(self, args, kwargs)) is not None:
