@@ -22,6 +22,7 @@ from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.approximate import budget, grouping, sparse
 from aule_kernels.backends.triton.approximate.geometry import Geometry
 from aule_kernels.backends.triton.card import card_of
+from aule_kernels.backends.triton.program import Program
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.reference import plain_attention
 from aule_kernels.dispatch import cache
@@ -268,6 +269,16 @@ def test_the_first_use_check_passes_under_a_mask(target, mask, monkeypatch):
     monkeypatch.setattr(grouping, "SAMPLES", 1024)
     probe = Probe("float16", 64, 64, 4133, 4133, mask=mask, sparse=True)
     assert check.errors(target.kernel, probe, torch.device(target.device), aule.Settings(sparsity=0.9))["output"] < 0.5
+
+
+@both_kernels
+@pytest.mark.parametrize("settings", [{"sparsity": 0.8}, {"max_error": 0.1, "precision": "int8"}], ids=str)
+def test_all_of_a_sparse_calls_programs_compile_side_by_side(target, settings, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(Program, "load", lambda program, *_: loaded.append(repr(program)))
+    call = describe(target.moved(inputs(torch.float16, 700, 700)), Options(), False), aule.Settings(**settings)
+    target.kernel.prepare(*call)
+    assert len(loaded) > 10 and set(loaded) == {repr(each) for each in target.kernel.programs(*call) if each}
 
 
 @pytest.mark.gpu

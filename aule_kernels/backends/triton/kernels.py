@@ -1,5 +1,6 @@
 """What each Triton kernel takes, and how it is planned. Triton itself is imported on first use."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -109,12 +110,17 @@ class PortableKernel(TritonKernel):
         return [plan.forward_program(problem, card, tile, mode)]
 
     def programs(self, problem: Problem, settings: Settings) -> Sequence["Program | None"]:
-        from aule_kernels.backends.triton.approximate import int8
+        from aule_kernels.backends.triton.approximate import grouping, int8, sparse
+        from aule_kernels.backends.triton.approximate.geometry import Geometry, listed
 
         card, applied = card_of(problem.device), self.approximation(problem, settings).applied
-        if applied == ("int8",):
+        if "sparse" in applied:
+            geometry = Geometry.of(problem, settings, self.list_rows, "int8" in applied)
+            passes = itertools.chain(*grouping.programs(problem, card), sparse.programs(problem, geometry, card))
+            return [*self.dense_programs(listed(problem, geometry), card, geometry.mode), *passes]
+        if "int8" in applied:
             return self.dense_programs(int8.quantised(problem), card, Mode(int8=True))
-        return [] if applied else self.dense_programs(problem, card, EXACT)
+        return self.dense_programs(problem, card, EXACT)
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
         from aule_kernels.backends.triton.approximate import int8, sparse
