@@ -248,7 +248,7 @@ def test_tiles_of_different_swizzles(head_dim, value_dim, strided):
 def test_launches_follow_their_tensors_to_new_addresses(monkeypatch):
     from aule_kernels.backends.triton import launch
 
-    monkeypatch.setattr(launch, "MAX_TENSOR_MAPS", 2)
+    monkeypatch.setattr(launch, "MAX_BINDINGS", 2)
     calls = [PORTABLE.moved(inputs(torch.float16, 100, 9000)) for _ in range(3)]
     with TRITON[0].pinned():
         outs = [aule.flash_attention(*calls[index][:3], False) for index in (0, 1, 0, 2, 1, 1)]

@@ -7,20 +7,19 @@ import ctypes
 import functools
 import re
 import struct
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from aule_kernels.backends.triton import cuda_driver
 from aule_kernels.backends.triton.arguments import Descriptor, Pointer, leaves, map_leaves, type_name, value_of
-from aule_kernels.platform.torch_private import current_stream
+from aule_kernels.platform.torch_private import current_gpu, current_stream
 
 Launch = Callable[..., None]
 
-# torch hands a model the same few addresses on every step, so their tensor maps are worth keeping.
-MAX_TENSOR_MAPS = 32
+# torch hands a model the same few addresses on every step, so the arguments that hold them are worth keeping.
+MAX_BINDINGS = 256
 # Triton ends every kernel's parameters with up to two pointers to scratch memory, which ours do not use.
 SCRATCH_POINTERS = 2
 _SCALAR_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
@@ -35,6 +34,14 @@ class Parameter(NamedTuple):
     tensor: Pointer | Descriptor | None = None
     name: str = ""  # of the argument that gives the tensor
     field: int | None = None  # its place in that argument, if that is a record
+
+
+class Binding(NamedTuple):
+    """A launch's arguments for one stream and one set of tensors. They never change, so threads may share them."""
+
+    config: Any
+    addresses: Any
+    buffers: Any  # what the addresses point into
 
 
 def parameters(arguments: Mapping[str, Any]) -> Iterator[Parameter]:
@@ -69,33 +76,37 @@ def through_driver(
 ) -> Launch:
     """On NVIDIA. The driver takes an array of addresses, one for each parameter, and copies what they point to."""
     listed = [*parameters(arguments), *[Parameter(8)] * SCRATCH_POINTERS]
-    values = (ctypes.c_uint64 * len(listed))(*(int.from_bytes(each.fixed, "little") for each in listed))
-    addresses = (ctypes.c_void_p * len(listed))(*(ctypes.addressof(values) + 8 * slot for slot in range(len(listed))))
-    pointers = [(slot, each.name, each.field) for slot, each in enumerate(listed) if isinstance(each.tensor, Pointer)]
-    descriptors = [
-        (slot, each.name, functools.lru_cache(MAX_TENSOR_MAPS)(functools.partial(cuda_driver.TensorMap, each.tensor)))
-        for slot, each in enumerate(listed)
-        if isinstance(each.tensor, Descriptor)
-    ]
-    config = cuda_driver.LaunchConfig((blocks, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared)
-    context, current = cuda_driver.context_of(gpu).value, ctypes.c_void_p()
-    config_address, current_address = ctypes.byref(config), ctypes.byref(current)
-    get_context, launch_kernel = cuda_driver.library().cuCtxGetCurrent, cuda_driver.library().cuLaunchKernelEx
-    lock = threading.RLock()  # the driver reads these buffers with the GIL released
+    Words = ctypes.c_uint64 * len(listed)
+    fixed = Words(*(int.from_bytes(each.fixed, "little") for each in listed))
+    fixed_addresses = Words(*range(start := ctypes.addressof(fixed), start + ctypes.sizeof(fixed), 8))
+    slots = [slot for slot, each in enumerate(listed) if each.tensor]
+    places = [(listed[slot].name, listed[slot].field) for slot in slots]
+    shape = (blocks, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared
+    launch_kernel = cuda_driver.library().cuLaunchKernelEx
+
+    @functools.lru_cache(MAX_BINDINGS)
+    def tensor_map(slot: int, pointer: int) -> cuda_driver.TensorMap:
+        with cuda_driver.on_gpu(gpu):
+            return cuda_driver.TensorMap(cast(Descriptor, listed[slot].tensor), pointer)
+
+    @functools.lru_cache(MAX_BINDINGS)
+    def bind(stream: int, *pointers: int) -> Binding:
+        values, addresses, tensor_maps = Words(), Words.from_buffer_copy(fixed_addresses), []
+        for slot, pointer in zip(slots, pointers, strict=True):
+            if isinstance(listed[slot].tensor, Descriptor):
+                tensor_maps.append(tensor_map(slot, pointer))
+                addresses[slot] = tensor_maps[-1].address
+            else:
+                values[slot], addresses[slot] = pointer, ctypes.addressof(values) + 8 * slot
+        return Binding(ctypes.byref(cuda_driver.LaunchConfig(*shape, stream)), addresses, (fixed, values, tensor_maps))
 
     def launch(**given: Any) -> None:
-        with lock:
-            get_context(current_address)
-            if current.value != context:  # another GPU is current, or this thread has not used one yet
-                with cuda_driver.on_gpu(gpu):
-                    return launch(**given)
-            for slot, name, field in pointers:
-                values[slot] = (given[name] if field is None else given[name][field]).data_ptr()
-            for slot, name, tensor_map in descriptors:
-                addresses[slot] = tensor_map(given[name].data_ptr()).address
-            config.stream = current_stream(gpu)
-            if status := launch_kernel(config_address, function, addresses, None):
-                cuda_driver.check(status)
+        pointers = [(given[name] if field is None else given[name][field]).data_ptr() for name, field in places]
+        config, addresses, _buffers = bind(current_stream(gpu), *pointers)
+        # The first try also fails in a thread that has not used a GPU yet.
+        if current_gpu() != gpu or launch_kernel(config, function, addresses, None):
+            with cuda_driver.on_gpu(gpu):
+                cuda_driver.check(launch_kernel(config, function, addresses, None))
 
     return launch
 
