@@ -1,7 +1,9 @@
 """The Triton kernels on cards and Triton versions that are not here."""
 
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +49,18 @@ def test_every_tile_fits_and_uses_matrix_units(arch, full):
 @pytest.mark.sampled("3.6")
 def test_other_versions_of_triton(version, full):
     assert_compiles("sm90", *["--hopper"] * (not full), version=version)
+
+
+@pytest.mark.parametrize("version", [None, "3.6", "3.9"])
+@pytest.mark.sampled("None")
+def test_yields_break_up_a_softmax_and_change_no_instruction(version):
+    def longest_run(code):
+        busy = [holds and bool(re.match("FFMA|FADD|FMUL|I2FP|MUFU", text)) for text, holds in code]
+        return max(len(list(run)) for is_busy, run in itertools.groupby(busy) if is_busy)
+
+    assembled, loaded = compiled_by("inspect_yields.py", version=version)
+    assert [text for text, _ in loaded] == [text for text, _ in assembled]
+    assert longest_run(loaded) <= 2 < longest_run(assembled)
 
 
 @pytest.mark.full

@@ -35,6 +35,7 @@ from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.reassembly import reassembled
 from aule_kernels.backends.triton.triton_private import gluon_source_type, hash_callees_first
+from aule_kernels.backends.triton.yields import with_yields
 from aule_kernels.platform import forks
 
 _compiled: dict[Hashable, Any] = {}
@@ -69,6 +70,7 @@ class Program:
     blocks: int
     arguments: Mapping[str, Any]
     options: Mapping[str, Any]
+    yield_period: int = 0  # on Hopper: see yields.py
 
     @functools.cached_property
     def ordered(self) -> dict[str, Any]:
@@ -112,6 +114,8 @@ class Program:
     def cubin(self, card: Card) -> Any:
         """What NVIDIA's driver loads."""
         compiled = self.compile(card)
+        if self.yield_period:
+            return with_yields(compiled.asm["cubin"], self.yield_period)
         with _locks[compiled.hash]:
             return reassembled(compiled, card.played_by) if card.played_by else compiled.asm.get("cubin")
 

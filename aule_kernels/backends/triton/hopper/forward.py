@@ -136,7 +136,7 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
         weights, row_max, rescale = online_weights(masked(products * scale, block, edge, shape, C), row_max)
     else:
         weights = fixed_max_weights(products, scale, row_max, edge if EDGE else None)
-    sums = lane_sums(weights)
+    sums, packed = lane_sums(weights), pack(weights, value.dtype)
     if not ONLINE:
         overflowed = any_above(sums, weight_limit(value.dtype, C.trains), ME)
 
@@ -162,10 +162,13 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
             sums *= per_row(rescale, sums)
         out *= per_row(rescale, out)
         row_sums *= per_row(rescale, row_sums)
+        packed = pack(weights, value.dtype)
+    if C.overlapped:  # only now are the last weights' registers free, so this is the one packing that is compiled
+        packed = pack(weights, value.dtype)
     release(rings.key, state.key_at)
     release(rings.value, state.value_at)
     key_at, value_at = advance(rings.key.tiles, state.key_at), advance(rings.value.tiles, state.value_at)
-    return State(out, pack(weights, value.dtype), row_sums + sums, row_max, key_at, value_at, next_key_scale)
+    return State(out, packed, row_sums + sums, row_max, key_at, value_at, next_key_scale)
 
 
 @gluon.jit

@@ -46,7 +46,7 @@ TALL: dict[str, Any] = {
     "value_stages": 4,
     "query_in_registers": False,
 }
-# int8 scores leave the tensor cores waiting on each tile's barriers, so heads of 128 take tiles twice as long.
+# int8 scores leave the tensor cores waiting on each tile's fixed costs, so heads of 128 take tiles twice as long.
 # The registers then hold scores or weights, not both, and only the other consumers' products overlap a softmax.
 LONG: dict[str, Any] = {"keys": 2 * KEY_BLOCK, "key_stages": 2, "value_stages": 2, "overlapped": False}
 # Splitting the last round costs a trip through memory and a launch: about this many tiles of 128 x 128 x 128.
@@ -211,7 +211,7 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
         **constants(value_dim=problem.value_dim, ROWS=MERGE_ROWS),
     }
     options = {"num_warps": 4, "maxnreg": 168 if config.consumers == 2 else 128}
-    main = Program(forward.attention, blocks, common | for_main, options)
+    main = Program(forward.attention, blocks, common | for_main, options, yield_period=4 if config.overlapped else 2)
     merge = Program(passes.merge_parts, split_items * config.rows // MERGE_ROWS, common | for_merge, {"num_warps": 4})
     return Plan(
         main,
