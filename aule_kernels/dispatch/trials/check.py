@@ -31,13 +31,18 @@ def _compared_rows(rows: Tensor, probe: Probe) -> Tensor:
     return rows[:, :, :: probe.queries // _SPARSE_ROWS] if probe.sparse else rows
 
 
-def _expected(probe: Probe, out_grad: Tensor) -> dict[str, Tensor]:
-    tensors = probe.tensors(CPU)
-    query, key, value = leaves = [tensor.double().requires_grad_(probe.gradients) for tensor in tensors[:3]]
-    query = _compared_rows(query, probe)
-    out, lse = plain_attention(Tensors(query, key, value, *tensors[3:]), probe.options)
+def _out_grad(out: Tensor, probe: Probe) -> Tensor:
+    generator = torch.Generator().manual_seed(1)
+    return torch.randn(out.shape, generator=generator, dtype=getattr(torch, probe.dtype)).to(out)
+
+
+def _expected(probe: Probe) -> dict[str, Tensor]:
+    query, key, value, *others = probe.tensors(CPU)
+    dtype = torch.float32 if probe.sparse else torch.float64  # a sparse probe is long, and its tolerance is wide
+    leaves = [each.to(dtype).requires_grad_(probe.gradients) for each in (_compared_rows(query, probe), key, value)]
+    out, lse = plain_attention(Tensors(*leaves, *others), probe.options, dtype)
     results = {"output": out} | ({"log-sum-exp": lse} if probe.lse else {})
-    return results | (_named(torch.autograd.grad(out, leaves, out_grad.double())) if probe.gradients else {})
+    return results | (_named(torch.autograd.grad(out, leaves, _out_grad(out, probe))) if probe.gradients else {})
 
 
 def _named(gradients: tuple[Any, ...]) -> dict[str, Tensor]:
@@ -49,18 +54,17 @@ def errors(kernel: Kernel, probe: Probe, device: torch.device, settings: Setting
     tensors = probe.tensors(device)
     problem = describe(tensors, probe.options, probe.gradients)
     out, lse = kernel.prepare(problem, settings)(tensors)
-    out_grad = torch.randn(problem.out_shape, generator=torch.Generator().manual_seed(1), dtype=problem.dtype)
     got = {"output": _compared_rows(out, probe)}
     if lse is not None:
         got["log-sum-exp"] = lse
         if probe.gradients:
-            upstream = Upstream(out, lse, out_grad.to(device), None)
+            upstream = Upstream(out, lse, _out_grad(out, probe), None)
             got |= _named(kernel.prepare_backward(problem, settings)(tensors, upstream))
 
     allowed = _APPROXIMATE_TOLERANCE if probe.int8 or probe.sparse or probe.gentle else OUTPUT_TOLERANCE[probe.dtype]
     tolerances = {"output": allowed, "log-sum-exp": OUTPUT_TOLERANCE["float32"]}
     found = {}
-    for name, want in _expected(probe, out_grad).items():
+    for name, want in _expected(probe).items():
         ours, want = got[name].cpu().double(), want.detach()
         error = torch.where(ours == want, 0, ours - want).abs().max() / want.nan_to_num(neginf=0).abs().max()
         found[name] = float(error) / tolerances.get(name, allowed * _GRADIENT_FACTOR)
