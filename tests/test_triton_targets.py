@@ -63,6 +63,16 @@ def test_yields_break_up_a_softmax_and_change_no_instruction(version):
     assert longest_run(loaded) <= 2 < longest_run(assembled)
 
 
+@pytest.mark.parametrize("version", [None, "3.6"])
+@pytest.mark.sampled("3.6")
+def test_four_blocks_with_heads_of_64_fit_a_hopper_multiprocessor(version):
+    packed, training = compiled_by("inspect_resources.py", version=version)
+    for each in (packed, training):
+        assert 4 * each["registers"] * each["threads"] <= 2**16
+        assert 4 * (each["shared"] + 1024) <= 228 * 1024
+        assert each["spilled"] == 0
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("arch", "version"), [("sm86", "3.4"), ("sm86", "3.9"), ("gfx1100", "3.4"), ("gfx1100", "3.9")]

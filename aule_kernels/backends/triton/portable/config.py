@@ -149,6 +149,8 @@ _THIRDS_TABLES = {
 # Cross-attention to a prompt is bound by memory, and wants many small thread blocks.
 FEW_KEYS = 128
 _FEW_KEYS_TILE = Tile(64, 32, 4, 2)
+# For heads of 64. Four of these fit a multiprocessor, and without the cap ptxas may take a register too many.
+HOPPER_NARROW = Tile(64, 64, 4, 3, registers=128)
 # For heads of 128. Two of these fit a multiprocessor, and read each key for twice as many queries as a 64-row tile.
 HOPPER_INT8 = Tile(128, 64, 8, 3, registers=128)
 HOPPER_FIXED_MAX = Tile(128, 64, 8, 2, registers=128)

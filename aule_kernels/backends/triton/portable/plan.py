@@ -22,6 +22,7 @@ from aule_kernels.backends.triton.portable.config import (
     FEW_KEYS,
     HOPPER_FIXED_MAX,
     HOPPER_INT8,
+    HOPPER_NARROW,
     SMALLEST,
     WITHOUT_WGMMA,
     Config,
@@ -233,6 +234,9 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
     tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
     if card.is_hopper and padded_dim == 128 and not (problem.mask or problem.banded):
         tile = HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if suits_fixed_max(problem) else tile
+    if card.is_hopper and kernel == "forward" and padded_dim == 64 and tile == HOPPER_NARROW._replace(registers=None):
+        would_spill = problem.mask or problem.banded or problem.dropout_p or problem.slope_strides
+        tile = tile if would_spill else HOPPER_NARROW
     if card.is_hopper and _swizzles_differ(problem, mode):
         tile = SMALLEST if problem.dtype == torch.float32 else WITHOUT_WGMMA
     return tile if mode == EXACT else tile._replace(keys=min(tile.keys, mode.key_group or KEY_BLOCK))
