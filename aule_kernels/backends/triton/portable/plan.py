@@ -229,14 +229,20 @@ def _swizzles_differ(problem: Problem, mode: Mode) -> bool:
     return min(row_bytes[0], 128) != min(row_bytes[1], 128)
 
 
+def _capped_hopper_tile(problem: Problem, padded_dim: int, mode: Mode) -> Tile | None:
+    """A cap on registers fits more thread blocks on a multiprocessor. Calls that need more would spill under it."""
+    if problem.mask or problem.banded or problem.dtype == torch.float32 or problem.keys <= FEW_KEYS:
+        return None
+    if padded_dim == 128:
+        return HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if suits_fixed_max(problem) else None
+    return HOPPER_NARROW if padded_dim == 64 and not (problem.dropout_p or problem.slope_strides) else None
+
+
 def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -> Tile:
     padded_dim = padded(max(problem.head_dim, problem.value_dim))
     tile = first_tile(kernel, card, padded_dim, problem.dtype.itemsize, problem.keys, _mask_rows(problem, mode))
-    if card.is_hopper and padded_dim == 128 and not (problem.mask or problem.banded):
-        tile = HOPPER_INT8 if mode.int8 else HOPPER_FIXED_MAX if suits_fixed_max(problem) else tile
-    if card.is_hopper and kernel == "forward" and padded_dim == 64 and tile == HOPPER_NARROW._replace(registers=None):
-        would_spill = problem.mask or problem.banded or problem.dropout_p or problem.slope_strides
-        tile = tile if would_spill else HOPPER_NARROW
+    if card.is_hopper and kernel == "forward":
+        tile = _capped_hopper_tile(problem, padded_dim, mode) or tile
     if card.is_hopper and _swizzles_differ(problem, mode):
         tile = SMALLEST if problem.dtype == torch.float32 else WITHOUT_WGMMA
     return tile if mode == EXACT else tile._replace(keys=min(tile.keys, mode.key_group or KEY_BLOCK))
