@@ -173,6 +173,36 @@ def test_a_slow_compile_does_not_hold_up_the_first_picture(card, monkeypatch):
     assert attend(backend="auto").kernels == {"triton/fp16_sums": 1}
 
 
+@pytest.mark.trials
+@pytest.mark.parametrize(("asked", "applied"), [({"sparsity": 0.8}, "sparse"), ({"precision": "int8"}, "int8")])
+def test_an_exact_step_compiles_the_later_steps_kernel_without_waiting_for_it(asked, applied, card, monkeypatch):
+    card("sm80")
+    begun, finished, compiled = threading.Event(), threading.Event(), []
+
+    def compile(kernel, problem, settings):
+        if approximations := kernel.approximation(problem, settings).applied:
+            begun.set()
+            finished.wait(60)
+            compiled.append(approximations)
+
+    monkeypatch.setattr(kernels.TritonKernel, "compile", compile)
+    monkeypatch.setattr(check, "_try", lambda *_: None)
+    fastest(monkeypatch, "int8")
+    host, tensors = aule.Host(backend="triton", **asked), inputs(torch.float16, 4096, 4096, 16)[:3]
+
+    def step(progress):
+        with host.running(progress), aule.record() as report:
+            host.attention(*tensors)
+        return list(report.kernels)
+
+    assert step(0.0) == ["triton/portable"]
+    assert begun.wait(60)
+    assert compiled == []
+    finished.set()
+    assert step(0.5) == [f"triton/portable+{applied}"]
+    assert compiled == [(applied,)]
+
+
 @pytest.fixture
 def on_an_h100(monkeypatch):
     facts = SimpleNamespace(major=9, minor=0, name="H100", multi_processor_count=132)

@@ -132,7 +132,9 @@ def find_route(
         return Route(problem, Decision.announced(problem, settings, choice))
     class_key = class_of(problem), circumstances
     if (decision := _decisions.get(class_key)) is None or not decision.takes(problem):
-        settings = scope.settings(layer)
+        settings, later = scope.settings(layer), scope._replace(exact=False).settings(layer)
+        if later != settings:
+            trials.compile_ahead(problem, later)
         choice = trials.decide(problem, settings, tensors, replaced, may_time=not scope.traced)
         decision = keep(_decisions, class_key, Decision.announced(problem, settings, choice))
     return keep(_routes, key, Route(problem, decision))

@@ -159,6 +159,13 @@ def decide(
             routing.fail(culprit, problem, settings, error)
 
 
+def compile_ahead(problem: Problem, settings: Settings) -> None:
+    """Starts to compile the approximate kernels that a later step will need, and does not wait for them."""
+    with _deciding, contextlib.suppress(UnsupportedError):  # that step raises it, if it comes
+        choices = _contenders(problem, settings, None)
+        compiling.start([choice for choice in choices if choice.approximations], problem, settings)
+
+
 def decide_in_capture(problem: Problem, settings: Settings, replaced: Replaced | None) -> Choice:
     """A CUDA graph's capture cannot wait for the GPU, so only what is already known counts."""
 

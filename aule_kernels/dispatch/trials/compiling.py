@@ -33,7 +33,7 @@ def patiently() -> Iterator[None]:
         patience_seconds = before
 
 
-def _start(choices: Sequence[Choice], problem: Problem, settings: Settings) -> list[Future[None]]:
+def start(choices: Sequence[Choice], problem: Problem, settings: Settings) -> list[Future[None]]:
     """A kernel that has passed its check has compiled before, and Triton has kept the result."""
     kernels = {
         key: choice.kernel
@@ -55,12 +55,12 @@ def is_busy() -> bool:
 def is_done(choices: Sequence[Choice], problem: Problem, settings: Settings, must_wait: bool) -> bool:
     """Compiles them all at once. A compile that fails is done too: the kernel's check meets that error again."""
     global patience_seconds
-    jobs = _start(choices, problem, settings)
+    jobs = start(choices, problem, settings)
     while not all(job.done() for job in jobs):
         if patience_seconds <= 0 and not must_wait:
             return False
         check_cancel()
-        start = time.monotonic()
+        began = time.monotonic()
         wait(jobs, POLL_SECONDS)
-        patience_seconds -= time.monotonic() - start
+        patience_seconds -= time.monotonic() - began
     return True
