@@ -10,6 +10,5 @@ HERE = Path(__file__).resolve().parent
 
 is_on = runpy.run_path(str(HERE / "comfyui_aule/toggles.py"))["is_on"]
 if is_on("Aule.AsSageAttention", "AULE_AS_SAGEATTENTION") and importlib.util.find_spec("sageattention") is None:
-    # The alias may be imported before this pack is loaded, and must find aule_kernels.
-    sys.path += [str(HERE / "aule_kernels/aliases/sageattention"), str(HERE)]
+    sys.path.append(str(HERE / "aule_kernels/aliases/sageattention"))
     logging.info("Aule: sageattention is not installed, and its calls run on Aule")

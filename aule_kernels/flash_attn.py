@@ -17,9 +17,9 @@ from torch import Tensor
 from aule_kernels.api.arguments import check_rank, make_options, make_tensors, with_starts
 from aule_kernels.api.arrays import as_tensor
 from aule_kernels.core.errors import InputError, UnsupportedError
-from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, check_length
+from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, check_indices_on_cpu, check_length
 from aule_kernels.dispatch.kv_cache import attend_to_cache
-from aule_kernels.dispatch.ops import attend
+from aule_kernels.dispatch.ops import attend, in_graph
 
 __all__ = [
     "flash_attn_func",
@@ -205,11 +205,11 @@ def flash_attn_varlen_kvpacked_func(
     return _attention(q, k, v, options, (cu_seqlens_q, cu_seqlens_k))
 
 
-def _indices(name: str, given: Tensor | None, device: torch.device) -> Tensor | None:
-    if given is None:
-        return None
-    check_rank(name, given, ("batch", "pages") if name == "block_table" else ("batch",))
-    return given.to(device).contiguous()
+def _given_indices(**indices: Tensor | None) -> dict[str, Tensor]:
+    for name, given in indices.items():
+        if given is not None:
+            check_rank(name, given, ("batch", "pages") if name == "block_table" else ("batch",))
+    return {name: given for name, given in indices.items() if given is not None}
 
 
 def flash_attn_with_kvcache(
@@ -242,10 +242,12 @@ def flash_attn_with_kvcache(
             check_rank(name, rows, _BATCHED)
     if not isinstance(num_splits, numbers.Integral) or num_splits < 0:
         raise InputError(f"num_splits must be a whole number, 0 or more, not {num_splits!r}.")
-    block_table = _indices("block_table", block_table, q.device)
+    indices = _given_indices(cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table)
     if not (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
         check_length("cache_seqlens", cache_seqlens, k_cache, k, block_table)
-        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+        beside = next(iter(indices.values()), q)  # so that indices on the CPU can be checked against it
+        cache_seqlens = beside.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+    indices |= _given_indices(cache_seqlens=cache_seqlens)
     call = CacheTensors(
         q,
         k_cache,
@@ -254,16 +256,17 @@ def flash_attn_with_kvcache(
         v,
         rotary_cos=None if rotary_cos is None else as_tensor("rotary_cos", rotary_cos).contiguous(),
         rotary_sin=None if rotary_sin is None else as_tensor("rotary_sin", rotary_sin).contiguous(),
-        cache_seqlens=_indices("cache_seqlens", cache_seqlens, q.device),
-        cache_batch_idx=_indices("cache_batch_idx", cache_batch_idx, q.device),
-        cache_leftpad=_indices("cache_leftpad", cache_leftpad, q.device),
-        block_table=block_table,
         alibi_slopes=None if alibi_slopes is None else as_tensor("alibi_slopes", alibi_slopes).float(),
+        **{name: given.to(q.device).contiguous() for name, given in indices.items()},
     )
     options = make_options(
         causal, softmax_scale, window_size, softcap, 0.0, False, return_softmax_lse, bottom_right=True
     )
-    out, lse = attend_to_cache(call, CacheOptions(options, bool(rotary_interleaved), int(num_splits)))
+    cache_options = CacheOptions(options, bool(rotary_interleaved), int(num_splits))
+    on_cpu = {name: given for name, given in indices.items() if given.is_cpu}
+    if on_cpu and not q.is_cpu and not in_graph():
+        check_indices_on_cpu(call, cache_options, on_cpu)
+    out, lse = attend_to_cache(call, cache_options)
     if not return_softmax_lse or lse is None:
         return out
     return out, lse.masked_fill(lse == -math.inf, math.inf).contiguous()

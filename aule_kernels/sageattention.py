@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aule_kernels.api.arguments import check_rank, make_options, make_tensors, with_starts
 from aule_kernels.core.errors import InputError, UnsupportedError
-from aule_kernels.core.problem import UNBOUNDED
+from aule_kernels.core.problem import UNBOUNDED, Options
 from aule_kernels.core.settings import make_layer
 from aule_kernels.dispatch.ops import attend
 
@@ -39,12 +39,21 @@ _WITHOUT_EFFECT = {
 }
 
 
-def _check_keywords(keywords: dict[str, Any]) -> None:
+def _asks_for_nothing(given: object) -> bool:
+    return given is None or (isinstance(given, (int, float, tuple, list)) and given in (0, _NO_WINDOW, [*_NO_WINDOW]))
+
+
+def _options(is_causal: bool, sm_scale: float | None, return_lse: bool, keywords: dict[str, Any]) -> Options:
+    """SageAttention takes any keyword, and ignores most. We honour SDPA's, and refuse to ignore one that matters."""
+    dropout_p, scale = keywords.pop("dropout_p", None) or 0.0, keywords.pop("scale", None)
     for name, given in keywords.items():
-        if given is not None and name not in _WITHOUT_EFFECT:
+        if name not in _WITHOUT_EFFECT and not _asks_for_nothing(given):
             raise UnsupportedError(f"Aule's sageattention does not support the argument {name}.")
-        if given is not None and given not in _WITHOUT_EFFECT[name]:
+        if name in _WITHOUT_EFFECT and given is not None and given not in _WITHOUT_EFFECT[name]:
             raise InputError(f"{name} must be one of {_WITHOUT_EFFECT[name]}, not {given!r}.")
+    if scale is not None and sm_scale is not None and scale != sm_scale:
+        raise InputError(f"sm_scale is {sm_scale} and scale is {scale}. Give one of them.")
+    return make_options(is_causal, sm_scale if scale is None else scale, _NO_WINDOW, 0.0, dropout_p, False, return_lse)
 
 
 def sageattn(
@@ -55,6 +64,8 @@ def sageattn(
     is_causal: bool = False,
     sm_scale: float | None = None,
     return_lse: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
     """Programs put this in SDPA's place, so it honours `attn_mask`, `dropout_p` and `scale` too."""
@@ -62,17 +73,12 @@ def sageattn(
         raise InputError(f'tensor_layout must be "HND" or "NHD", not {tensor_layout!r}.')
     for name, tensor in zip("qkv", (q, k, v), strict=True):
         check_rank(name, tensor, _LAYOUTS[tensor_layout])
-    mask, dropout_p, scale = kwargs.pop("attn_mask", None), kwargs.pop("dropout_p", 0.0), kwargs.pop("scale", None)
-    _check_keywords(kwargs)
-    if scale is not None and sm_scale is not None and scale != sm_scale:
-        raise InputError(f"sm_scale is {sm_scale} and scale is {scale}. Give one of them.")
 
     def swapped(tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2) if tensor_layout == "NHD" else tensor
 
-    scale = sm_scale if scale is None else scale
-    options = make_options(is_causal, scale, _NO_WINDOW, 0.0, dropout_p, False, return_lse)
-    out, lse = attend(make_tensors(swapped(q), swapped(k), swapped(v), mask, None, options), options, _INT8)
+    options = _options(is_causal, sm_scale, return_lse, kwargs)
+    out, lse = attend(make_tensors(swapped(q), swapped(k), swapped(v), attn_mask, None, options), options, _INT8)
     out = swapped(out).contiguous()
     return (out, lse) if return_lse else out
 
@@ -163,8 +169,7 @@ def sageattn_varlen(
     """The result does not depend on the max_seqlen hints."""
     for name, tensor in zip("qkv", (q, k, v), strict=True):
         check_rank(name, tensor, ("tokens", "heads", "head_dim"))
-    _check_keywords({**kwargs, "smooth_k": smooth_k})
-    options = make_options(is_causal, sm_scale, _NO_WINDOW, 0.0, 0.0, False, False)
+    options = _options(is_causal, sm_scale, False, {**kwargs, "smooth_k": smooth_k})
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
     query_starts, key_starts = (
         starts.int() if getattr(starts, "dtype", None) == torch.int64 else starts

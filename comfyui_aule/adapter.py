@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from comfy.ldm.modules.attention import get_attn_precision
 from torch import Tensor
 
 import aule_kernels as aule
@@ -16,6 +17,11 @@ Attention = Callable[..., Tensor]
 def _by_head(tensor: Tensor, head_dim: int) -> Tensor:
     """SD3 passes its values already split into heads, beside flat queries."""
     return (tensor if tensor.ndim == 4 else tensor.unflatten(2, (-1, head_dim))).transpose(1, 2)
+
+
+def _wants_fp32_scores(query: Tensor, attn_precision: torch.dtype | None = None) -> bool:
+    """By the layer's choice, by --force-upcast-attention, or because this is a recent Mac."""
+    return bool(get_attn_precision(attn_precision, query.dtype) == torch.float32)
 
 
 def leads_back_to_aule(stock_name: str) -> bool:
@@ -39,6 +45,11 @@ def comfyui_attention(
     skip_output_reshape: bool = False,
     **kwargs: Any,
 ) -> Tensor:
+    may_quantise = kwargs.get("low_precision_attention", True) is not False
+    if may_quantise and leads_back_to_aule(stock_name):  # and it alone knows which calls it keeps from int8
+        layout = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
+        return stock(q, k, v, heads, mask=mask, attn_precision=attn_precision, **layout, **kwargs)
+
     query, key, value = q, k, v
     if not skip_reshape:
         head_dim = q.shape[-1] // heads
@@ -59,22 +70,17 @@ def comfyui_attention(
         out = stock(*operands, count, mask=bias, attn_precision=attn_precision, **layout, **kwargs)
         return out if skip_output_reshape else _by_head(out, out.shape[-1] // count)
 
-    # attn_precision asks for fp32 scores, which is what our kernels compute anyway.
-    by_head_mask, scale = mask[:, None] if mask is not None and mask.ndim == 3 else mask, kwargs.get("scale")
-    may_quantise = kwargs.get("low_precision_attention", True) is not False
-    if may_quantise and leads_back_to_aule(stock_name):
-        out: Tensor = aule.sageattention.sageattn(query, key, value, sm_scale=scale, attn_mask=by_head_mask)
-    else:
-        out = aule.Host.attention(
-            query,
-            key,
-            value,
-            mask=by_head_mask,
-            scale=scale,
-            may_quantise=may_quantise,
-            replaced=None if torch.compiler.is_compiling() else replaced,
-            replaced_name=stock_name,
-        )
+    out = aule.Host.attention(
+        query,
+        key,
+        value,
+        mask=mask[:, None] if mask is not None and mask.ndim == 3 else mask,
+        scale=kwargs.get("scale"),
+        may_quantise=may_quantise,
+        replaced=None if torch.compiler.is_compiling() else replaced,
+        replaced_name=stock_name,
+        fp32_scores=_wants_fp32_scores(q, attn_precision),
+    )
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
@@ -97,9 +103,9 @@ def torch_attention(
     def replaced(*operands: Tensor | None) -> Tensor:
         return stock(*operands, **kwargs)
 
-    scale = kwargs.get("scale")
+    scale, upcast = kwargs.get("scale"), _wants_fp32_scores(query)
     return aule.Host.attention(
-        query, key, value, mask=attn_mask, scale=scale, replaced=replaced, replaced_name=stock_name
+        query, key, value, mask=attn_mask, scale=scale, replaced=replaced, replaced_name=stock_name, fp32_scores=upcast
     )
 
 
@@ -108,10 +114,12 @@ def vae_attention(stock: Attention, stock_name: str, /, q: Tensor, k: Tensor, v:
     # One copy into rows, since every key is then read many times.
     query, key, value = (tensor.flatten(2).mT.contiguous()[:, None] for tensor in (q, k, v))
 
-    def replaced(some_query: Tensor, some_key: Tensor, some_value: Tensor, _: None) -> Tensor:
+    def replaced(some_query: Tensor, some_key: Tensor, some_value: Tensor, _: Tensor | None) -> Tensor:
         whole = some_query.shape == query.shape and some_key.shape == key.shape
         operands = (q, k, v) if whole else (rows[:, 0].mT.contiguous() for rows in (some_query, some_key, some_value))
         return stock(*operands).flatten(2).mT[:, None]
 
-    out = aule.Host.attention(query, key, value, replaced=replaced, replaced_name=stock_name)  # type: ignore[arg-type]
+    out = aule.Host.attention(
+        query, key, value, replaced=replaced, replaced_name=stock_name, fp32_scores=_wants_fp32_scores(q)
+    )
     return out[:, 0].mT.reshape(q.shape)

@@ -10,7 +10,7 @@ from comfyui_aule import chart, runs
 from comfyui_aule import model as model_patch
 from comfyui_aule.measure import TIMED_RUNS, Step, measure_step
 from comfyui_aule.patch import patched
-from comfyui_aule.widgets import CATEGORY, TOGGLES, VULKAN_WIDEST, settings_widgets
+from comfyui_aule.widgets import CATEGORY, EXACT, TOGGLES, VULKAN_WIDEST, settings_widgets
 
 MIB = 2**20
 MARGIN = 1.03  # a smaller gain is noise
@@ -132,7 +132,7 @@ class AuleAttentionCompare:
             if missing := _why_missing(row["backend"], model.load_device.type, available):
                 notes[name] = missing
                 continue
-            widgets = {"precision": "exact", "sparsity": 0, "max_error": 0, "approximate_start": 0} | settings | row
+            widgets = EXACT | {"approximate_start": 0} | settings | row
             try:
                 with aule.record() as report:
                     step = measure_step(

@@ -81,8 +81,8 @@ class ModelPatch:
     def _apply(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
         options = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and "wrappers" in arg)
-        with self.coverage.host.running() as settings:  # reading a sigma waits for the GPU
-            progress = progress_of(options, model.model_sampling) if settings.approximations else None
+        # Reading a sigma waits for the GPU.
+        progress = progress_of(options, model.model_sampling) if self.coverage.host.settings.approximations else None
         if _is_compiled(model, options):
             with self.coverage.entered(progress), _Patched():
                 return executor(*args, **kwargs)

@@ -11,19 +11,12 @@ import aule_kernels as aule
 from comfyui_aule import model, runs, toggles
 from comfyui_aule.coverage import Coverage
 from comfyui_aule.vae import rerouting_layers
+from comfyui_aule.widgets import EXACT
 
 OWNER = runs.Owner('The setting "Use Aule for every workflow"')
 
-# Exact, whatever the environment says: it covers models whose steps it cannot see.
-_COVERAGE = Coverage(
-    aule.Host(
-        cancel=comfy.model_management.throw_exception_if_processing_interrupted,
-        precision="exact",
-        sparsity=0,
-        max_error=0,
-    ),
-    OWNER,
-)
+# It covers models whose steps it cannot see.
+_COVERAGE = Coverage(aule.Host(cancel=comfy.model_management.throw_exception_if_processing_interrupted, **EXACT), OWNER)
 
 
 def is_on() -> bool:

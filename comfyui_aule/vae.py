@@ -8,7 +8,7 @@ from typing import Any
 import aule_kernels as aule
 from comfyui_aule import adapter, runs
 from comfyui_aule.coverage import Coverage, rerouted
-from comfyui_aule.widgets import PatchNode, last_widgets, make_coverage, settings_widgets
+from comfyui_aule.widgets import EXACT, PatchNode, last_widgets, make_coverage, settings_widgets
 
 _ENTRY_POINTS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _ATTENTION_ATTRIBUTES = ("optimized_attention", "optimized_vae_attention")
@@ -55,7 +55,7 @@ class AuleVAEPatch(PatchNode):
         }
 
     def patch(self, vae: Any, **settings: Any) -> tuple[Any]:
-        coverage = make_coverage(self.TITLE, settings)
+        coverage = make_coverage(self.TITLE, settings | EXACT)
         if vae is None:
             raise aule.AuleError(f"{coverage.owner} got no VAE: this checkpoint has none. Connect a Load VAE node.")
         stock = getattr(vae, "aule_stock_class", type(vae))

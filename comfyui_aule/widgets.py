@@ -10,6 +10,7 @@ from comfyui_aule.coverage import Coverage
 
 CATEGORY = "Aule"
 TOGGLES = ("triton", "vulkan", "cpu", "triton_hopper", "vulkan_matrix", "fp16_sums")
+EXACT: dict[str, Any] = {"precision": "exact", "sparsity": 0, "max_error": 0}  # whatever the environment says
 VULKAN_WIDEST = 512  # of the heads that a shader takes
 
 _TOOLTIPS = {
@@ -88,8 +89,8 @@ class PatchNode:
 
 
 def _warn_of_a_wrong_device(owner: runs.Owner, host: aule.Host) -> None:
-    with host.running() as settings:
-        reason = aule.get_backend_info()["vulkan"]["reason"] if settings.vulkan_device else None
+    with host.running():
+        reason = aule.get_backend_info()["vulkan"]["reason"] if host.settings.vulkan_device else None
     if reason and reason.startswith("vulkan_device"):
         runs.current().warn(f"{owner} cannot use Vulkan: its {reason}. Correct that widget, or empty it.")
 

@@ -1,4 +1,5 @@
 import ctypes
+import math
 import os
 import zlib
 from fnmatch import fnmatch
@@ -36,7 +37,7 @@ import hypothesis
 from aule_kernels.backends.triton.card import stand_in
 from aule_kernels.core import errors, settings
 from aule_kernels.dispatch import cache, kv_cache, prologue, routes, routing
-from aule_kernels.dispatch.trials import check, compiling, kv_cache_check
+from aule_kernels.dispatch.trials import check, compiling, kv_cache_check, postponed, race
 
 # Seeded, so that a failure repeats. Each test sets its own number of examples.
 hypothesis.settings.register_profile(
@@ -88,6 +89,7 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
         yield
     compiling._jobs.clear()
     cache._known.clear()
+    postponed._retries.clear()
     routes.forget_routes()
     kv_cache._routes.clear()
     prologue._routes.clear()
@@ -106,6 +108,13 @@ def unchecked(request, monkeypatch):
     if not request.node.get_closest_marker("trials"):
         monkeypatch.setattr(check, "_subject", lambda *_: None)
         monkeypatch.setattr(kv_cache_check, "is_passed", lambda *_, **__: True)
+
+
+@pytest.fixture(autouse=True)
+def steady(request, monkeypatch):
+    """The other worker's load would postpone races at random. Tests of that rule have the `noise` mark."""
+    if not request.node.get_closest_marker("noise"):
+        monkeypatch.setattr(race, "MAX_REGRET", math.inf)
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def attend(**settings):
 
 
 def fastest(monkeypatch, words, by=0.5):
-    monkeypatch.setattr(race, "best_times", lambda timers: {name: by if words in name else 1.0 for name in timers})
+    monkeypatch.setattr(race, "run", lambda timers, _: race.Result({n: by if words in n else 1.0 for n in timers}))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_the_fastest_variant_serves_now_and_after_a_restart(winner, card, monkey
     assert attend().kernels == {f"triton/{winner.split()[0]}": 1}
     routes.forget_routes()
     cache._known.clear()
-    monkeypatch.setattr(race, "best_times", lambda _: pytest.fail("it raced again"))
+    monkeypatch.setattr(race, "run", lambda *_: pytest.fail("it raced again"))
     assert attend().fallbacks == {}
     assert [winner in label for label in ran] == [True, True]
 

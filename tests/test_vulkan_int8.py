@@ -87,7 +87,7 @@ def test_it_passes_its_first_use_check_with_room_to_spare(kernel):
 def test_it_runs_only_if_it_wins_the_race(wins, sparsity, monkeypatch):
     monkeypatch.setattr(int8, "MIN_LENGTH", 500)
     monkeypatch.setattr(sparse, "MIN_LENGTH", 500)
-    monkeypatch.setattr(race, "best_times", lambda timers: {label: 1 + (("int8" in label) != wins) for label in timers})
+    monkeypatch.setattr(race, "run", lambda timers, _: race.Result({n: 1 + (("int8" in n) != wins) for n in timers}))
     with aule.configure(backend="vulkan", precision="int8", sparsity=sparsity), aule.record() as report:
         routes.dispatch(clustered(torch.float32, 600), Options())
     assert report.kernels == {"vulkan/scalar" + "+int8" * wins + "+sparse" * bool(sparsity): 1}

@@ -86,7 +86,7 @@ def _starts(name: str, starts: Tensor, tokens: Tensor) -> Tensor:
     check_rank(name, starts, ("sequences + 1",))
     if starts.dtype != torch.int32 or not len(starts):
         raise InputError(f"{name} must be int32 and start with 0, but is {starts.dtype} with {len(starts)} items.")
-    if starts.device.type == "cpu" and not torch.compiler.is_compiling():  # on a GPU this would synchronise
+    if starts.device.type == "cpu" and not torch.compiler.is_compiling():  # on a GPU, a kernel checks them
         spans(name, starts, tokens.shape[2])
     return starts.to(tokens.device).contiguous()
 

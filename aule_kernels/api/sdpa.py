@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from aule_kernels.api.arguments import number
+from aule_kernels.backends.torch.switches import may_train_on_cudnn, without_cudnn
 from aule_kernels.core import dropout
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.problem import Options, Tensors
@@ -105,7 +106,10 @@ def sdpa(
 ) -> Tensor:
     if reason := objection(query, key, value, attn_mask):
         renames = not torch.compiler.is_compiling() and has_subclass(query, key, value, attn_mask)
-        with stock_under_its_own_name() if renames else contextlib.nullcontext():
+        with (
+            stock_under_its_own_name() if renames else contextlib.nullcontext(),
+            without_cudnn() if may_train_on_cudnn(query, key, value, attn_mask) else contextlib.nullcontext(),
+        ):
             out = stock_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         count_passed_on("torch", "sdpa", reason)
         return out

@@ -28,6 +28,7 @@ Forward = Callable[[Tensors], Result]
 Backward = Callable[[Tensors, Upstream], Gradients]
 IsUsable = Callable[[str], bool]  # whether the back end of this name is on, runs on the device, and has not failed
 
+ROUNDS_SCORES = "its scores may have 16 bits, and fp32_scores is on"
 LACKING = {"int8": "only the triton and vulkan back ends have it", "sparse": "this kernel does not have it"}
 
 

@@ -1,11 +1,16 @@
 """The errors that Aule raises, and its log."""
 
 import logging
+import re
 import traceback
 
 from aule_kernels.platform import forks
 
 log = logging.getLogger("aule_kernels")
+
+_DISK_IS_FULL = re.compile(
+    "No space left|not enough space on the disk|Disk quota exceeded|File too large|No usable temporary directory"
+)
 
 _said: set[str] = set()
 _said_lock = forks.lock()
@@ -39,6 +44,13 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(
         phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
     )
+
+
+def disk_remedy(error: BaseException) -> str:
+    """Empty unless a full disk is its cause. A compiler or a child process can only say so in words."""
+    if _DISK_IS_FULL.search("".join(traceback.format_exception(error))):
+        return "The disk is full. Free some space where your home and temporary folders are, and restart"
+    return ""
 
 
 def raise_hidden_interrupt(error: Exception) -> None:

@@ -58,15 +58,24 @@ class CacheOptions(NamedTuple):
         given = self.attention
         return given.causal or (given.window_left, given.window_right) != (UNBOUNDED, UNBOUNDED)
 
+    def reach(self, call: CacheTensors) -> int:
+        """How many of a sequence's last keys its queries can see."""
+        left = self.attention.window_left
+        return call.capacity if left == UNBOUNDED else min(left + call.q.shape[1], call.capacity)
+
 
 class Span(NamedTuple):
     """Where one sequence's keys lie, before any are appended."""
 
-    pages: list[int]
-    start: int
+    pages: list[int]  # from the one that holds `start`: those before a window may have been given back
+    start: int  # the first key that a query sees
     stop: int
 
+    def slot(self, position: int, page_size: int) -> tuple[int, int]:
+        return self.pages[position // page_size - self.start // page_size], position % page_size
 
+
+INDICES = ("cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
 _NEEDS = {"k": ("v", "cache_seqlens"), "v": ("k",), "rotary_cos": ("rotary_sin", "k"), "rotary_sin": ("rotary_cos",)}
 
 
@@ -133,14 +142,43 @@ def find_spans(call: CacheTensors, options: CacheOptions) -> list[Span]:
         check_length(f"cache_seqlens[{entry}]", stop, call.k_cache, call.k, call.block_table)
         if not 0 <= start <= stop:
             raise InputError(f"cache_leftpad[{entry}] is {start}, but must be between 0 and the length, {stop}.")
-        pages = table[: -(-(stop + call.appended) // max(page_size, 1))]
+        end = stop + call.appended
+        start = max(start, min(end - options.reach(call), stop))
+        pages = table[start // page_size : -(-end // page_size)] if start < end else []
         if wrong := [page for page in pages if not 0 <= page < page_count]:
             raise InputError(f"{table_name}[{entry}] names {wrong[0]}, but the cache has 0 to {page_count - 1}.")
         if call.rotary_cos is not None and call.rotary_sin is not None:
             positions = stop + (call.q.shape[1] if options.queries_advance else 1)
             check_tables("rotary_cos and rotary_sin", call.rotary_cos, call.rotary_sin, positions, call.q.shape[3])
         spans.append(Span(pages, start, stop))
+    _check_slots(call, spans)
     return spans
+
+
+def _new_slots(call: CacheTensors, span: Span) -> list[tuple[int, int]]:
+    return [span.slot(span.stop + index, call.k_cache.shape[1]) for index in range(call.appended)]
+
+
+def _check_slots(call: CacheTensors, spans: list[Span]) -> None:
+    owners: dict[tuple[int, int], int] = {}
+    for entry, span in enumerate(spans):
+        for slot in _new_slots(call, span):
+            if slot in owners:
+                raise InputError(
+                    f"Sequences {owners[slot]} and {entry} both append to row {slot[1]} of page {slot[0]}, so one key "
+                    "would be lost. Give each sequence its own copy of a page that it appends to."
+                )
+            owners[slot] = entry
+
+
+def check_indices_on_cpu(call: CacheTensors, options: CacheOptions, on_cpu: dict[str, Tensor]) -> None:
+    """For a call on a GPU: those of its indices that were given on the CPU can be read without waiting."""
+    _check_shapes(call)
+    if all(name in on_cpu or getattr(call, name) is None for name in INDICES):
+        find_spans(call._replace(**on_cpu), options)
+    elif "cache_seqlens" in on_cpu:
+        for entry, length in enumerate(on_cpu["cache_seqlens"].tolist()):
+            check_length(f"cache_seqlens[{entry}]", length, call.k_cache, call.k, call.block_table)
 
 
 def _rotated(rows: Tensor, call: CacheTensors, options: CacheOptions, first: int, count: int) -> Tensor:
@@ -152,15 +190,15 @@ def _rotated(rows: Tensor, call: CacheTensors, options: CacheOptions, first: int
 
 def _append(call: CacheTensors, options: CacheOptions, entry: int, span: Span) -> None:
     assert call.k is not None and call.v is not None
-    places = [divmod(span.stop + index, call.k_cache.shape[1]) for index in range(call.appended)]
-    pages, rows = [span.pages[page] for page, _ in places], [row for _, row in places]
+    pages, rows = map(list, zip(*_new_slots(call, span), strict=True))
     call.k_cache[pages, rows] = _rotated(call.k[entry], call, options, span.stop, call.appended)
     call.v_cache[pages, rows] = call.v[entry]
 
 
 def _gathered(cache: Tensor, span: Span, appended: int) -> Tensor:
     rows = cache[span.pages[0]] if len(span.pages) == 1 else cache[span.pages].flatten(0, 1)
-    return rows[None, span.start : span.stop + appended].transpose(1, 2)
+    skipped = span.start % max(cache.shape[1], 1)
+    return rows[None, skipped : skipped + span.stop + appended - span.start].transpose(1, 2)
 
 
 def attend_by_sequence(call: CacheTensors, options: CacheOptions, attend: Attend) -> tuple[Tensor, Tensor | None]:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from aule_kernels.core.report import Call, Report
-from aule_kernels.core.settings import NO_LAYER, Layer, Settings, make_layer, resolve
+from aule_kernels.core.settings import NO_LAYER, Layer, Settings, make_layer, resolve, role_of
+from aule_kernels.core.steps import Step, find_step
 
 _EXACT = make_layer({"precision": "exact", "sparsity": 0, "max_error": 0})
 
@@ -16,16 +17,20 @@ class Scope(NamedTuple):
     configured: Layer = NO_LAYER
     reports: tuple[Report, ...] = ()
     cancel: Callable[[], object] | None = None
-    exact: bool = False  # this denoising step lies outside approximate_range
+    progress: float | None = None  # the share of the denoising run that is done, as its host says
+    step: Step | None = None  # None until it has been found for a call
     traced: bool = False  # a tracer is watching this call
 
     def settings(self, layer: Layer = NO_LAYER) -> Settings:
-        return resolve(self.hosted, layer, self.configured, _EXACT if self.exact else NO_LAYER)
+        return resolve(self.hosted, layer, self.configured, _EXACT if self.step and self.step.exact else NO_LAYER)
 
-    def is_exact_at(self, progress: float | None, layer: Layer = NO_LAYER) -> bool:
-        """`progress` is the share of a denoising run that is done, if there is one."""
-        start, end = self.settings(layer).approximate_range
-        return progress is not None and not start <= round(progress, 6) <= end
+    def with_step(self, layer: Layer = NO_LAYER, is_captured: bool = False) -> "Scope":
+        """Itself, unless the step decides what a call gets."""
+        if self.step or (role := role_of(layer) or role_of(self.hosted)) is None:
+            return self
+        if not (settings := self.settings(layer)).approximations:
+            return self
+        return self._replace(step=find_step(role, settings.approximate_range, self.progress, is_captured))
 
 
 class Cancelled(BaseException):
@@ -35,28 +40,6 @@ class Cancelled(BaseException):
         self.error = error
 
 
-class _Configured:
-    """What the open `configure` blocks of all threads ask for. A compiled model cannot read its own thread's scope
-    without breaking its graph, but it can guard on this."""
-
-    def __init__(self) -> None:
-        self.limits_approximations = False  # to a range of steps
-        self._blocks: set[object] = set()
-
-    @contextlib.contextmanager
-    def noting(self, settings: Settings) -> Iterator[None]:
-        block = object()
-        try:
-            if settings.approximations and settings.approximate_range != (0, 1):
-                self._blocks.add(block)
-                self.limits_approximations = True
-            yield
-        finally:
-            self._blocks.discard(block)
-            self.limits_approximations = bool(self._blocks)
-
-
-configured = _Configured()
 _OUTERMOST = Scope()
 _scope = contextvars.ContextVar("aule_scope", default=_OUTERMOST)
 current_scope = _scope.get
@@ -81,12 +64,6 @@ def count_fusion(fused: str, refusal: str) -> None:
         report.add_fusion(fused, refusal)
 
 
-def set_exact(exact: bool) -> None:
-    """For a pair of hooks, which have no `with` block between them."""
-    if _scope.get().exact != exact:
-        _scope.set(_scope.get()._replace(exact=exact))
-
-
 def check_cancel() -> None:
     """Long calls run this between pieces of work, on the caller's thread."""
     if (cancel := current_scope().cancel) is not None:
@@ -99,11 +76,8 @@ def check_cancel() -> None:
 @contextlib.contextmanager
 def configure(**settings: object) -> Iterator[Settings]:
     """Override settings for this block, in this thread only. Yields the settings in force."""
-    with (
-        entered(configured=make_layer(settings, over=current_scope().configured)) as scope,
-        configured.noting(in_force := scope.settings()),
-    ):
-        yield in_force
+    with entered(configured=make_layer(settings, over=current_scope().configured)) as scope:
+        yield scope.settings()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import enum
 import functools
 import json
 import logging
@@ -19,8 +20,17 @@ TOGGLES = ("triton", "vulkan", "cpu", "triton_hopper", "vulkan_matrix")
 # Some of the settings, as JSON. A string hashes fast and can cross a torch.library op.
 Layer = str
 NO_LAYER: Layer = "{}"
+# A layer's two other keys: whose calls it is for, and the settings in it that nothing overrides.
+_ROLE, _INSISTED = "role", "insisted"
 
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
+
+
+class Role(str, enum.Enum):
+    """Whose calls a layer is for. A direct call has no role, and gets the fast modes that it asks for."""
+
+    DENOISER = "denoiser"
+    OTHER_MODEL = "other model"
 
 
 def unquoted(value: object) -> str:
@@ -70,8 +80,10 @@ def _sparsity(value: object) -> float:
 
 def _max_error(value: object) -> float:
     with contextlib.suppress(ValueError):
-        return 0.0 if value is None or _FLAGS.get(unquoted(value).lower()) is False else _share(value)
-    raise ValueError("between 0 and 1, such as 0.1, where 0 is off")
+        is_off = value is None or _FLAGS.get(unquoted(value).lower()) is False
+        if (share := 0.0 if is_off else _share(value)) < 1:
+            return share
+    raise ValueError("a relative error below 1, such as 0.1 for 10%. 0 is off, and 1 would allow an error of 100%")
 
 
 def _span(value: object) -> tuple[float, float]:
@@ -96,6 +108,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "fp16_sums": _flag,
     "fuse": _flag,
     "max_error": _max_error,
+    "fp32_scores": _flag,
 }
 
 
@@ -129,6 +142,7 @@ class Settings:
     fp16_sums: bool = True
     fuse: bool = True
     max_error: float = 0.0
+    fp32_scores: bool = False
 
     def __post_init__(self) -> None:
         for name in _PARSERS:
@@ -143,6 +157,22 @@ def make_layer(overrides: Mapping[str, object], over: Layer = NO_LAYER) -> Layer
     """Check `overrides` now, so that a mistake is reported where it was made."""
     parsed = {name: _parse(name, value, name) for name, value in overrides.items()}
     return json.dumps(json.loads(over) | parsed, sort_keys=True)
+
+
+def insisting_on(**settings: object) -> Layer:
+    """For what a model's layer needs to be right, which even `configure` does not override."""
+    return json.dumps({_INSISTED: json.loads(make_layer(settings))}) if settings else NO_LAYER
+
+
+@functools.lru_cache(256)
+def with_role(layer: Layer, role: Role = Role.DENOISER) -> Layer:
+    """Unless it has one."""
+    return json.dumps({_ROLE: role.value} | json.loads(layer), sort_keys=True)
+
+
+@functools.lru_cache(256)
+def role_of(layer: Layer) -> Role | None:
+    return Role(name) if (name := json.loads(layer).get(_ROLE)) else None
 
 
 @functools.cache
@@ -172,6 +202,8 @@ def _resolved(variables: tuple[tuple[str, Any], ...], layers: tuple[Layer, ...])
     values = dict(variables)
     for layer in layers:
         values |= json.loads(layer)
+    values.pop(_ROLE, None)
+    values |= values.pop(_INSISTED, {})
     # A user must be able to escape a crashing driver without editing a workflow.
     values |= {name: False for name, value in variables if name in TOGGLES and value is False}
     return Settings(**values)

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,10 +90,20 @@ def _prune() -> None:
                 path.unlink()
 
 
-def find(key: Key) -> Entry | None:
+def _forget(key: Key) -> None:
+    _known.pop(key, None)
+    with contextlib.suppress(OSError):  # `keep` says so
+        _path(key).unlink(missing_ok=True)
+
+
+def find(key: Key, outcomes: Collection[str] | None = None) -> Entry | None:
+    """A finding with none of the possible `outcomes` is damaged, and makes way for a new one."""
     if key not in _known and (entry := _read(_path(key))) and entry.key == key:
         _known.setdefault(key, entry)
-    return _known.get(key)
+    if (entry := _known.get(key)) and outcomes is not None and entry.outcome not in outcomes:
+        _forget(key)
+        return None
+    return entry
 
 
 def keep(entry: Entry) -> Entry:
@@ -108,9 +119,7 @@ def keep(entry: Entry) -> Entry:
 
 
 def replace(entry: Entry) -> None:
-    _known.pop(entry.key, None)
-    with contextlib.suppress(OSError):  # `keep` says so
-        _path(entry.key).unlink(missing_ok=True)
+    _forget(entry.key)
     keep(entry)
 
 

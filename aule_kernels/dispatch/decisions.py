@@ -7,6 +7,7 @@ from typing import NamedTuple
 from aule_kernels.core.errors import say_once
 from aule_kernels.core.problem import UNBOUNDED, Problem
 from aule_kernels.core.settings import Settings
+from aule_kernels.core.steps import Step
 from aule_kernels.dispatch.routing import Choice
 
 
@@ -16,17 +17,20 @@ class Decision(NamedTuple):
     reasons: tuple[str, ...]  # why a preferred kernel, or an approximation that was asked for, does not run
 
     @classmethod
-    def announced(cls, problem: Problem, settings: Settings, choice: Choice) -> "Decision":
+    def announced(cls, problem: Problem, settings: Settings, choice: Choice, step: Step | None = None) -> "Decision":
         declined = choice.kernel.approximation(problem, settings).declined
         for reason in choice.fallbacks:
             say_once(logging.INFO, f"{reason}; using another back end")
         for reason in declined:
             say_once(logging.INFO, reason)
+        if step and step.reason:
+            say_once(logging.WARNING if step.unknown else logging.INFO, step.reason)
+            declined += (step.reason,)
         return cls(settings, choice, choice.fallbacks + declined)
 
     def takes(self, problem: Problem) -> bool:
         """For another call of its class."""
-        return not (self.choice.provisional or self.choice.kernel.refusals(problem, self.settings))
+        return self.choice.holds() and not self.choice.kernel.refusals(problem, self.settings)
 
 
 def _octave(size: int) -> int:

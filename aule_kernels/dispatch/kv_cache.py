@@ -64,7 +64,7 @@ def _plan(call: CacheTensors, options: CacheOptions, settings: Settings) -> _InP
 
 def _run(call: CacheTensors, options: CacheOptions) -> Result:
     scope = current_scope()
-    key = (*map(layout_of, call), options, scope.hosted, scope.configured, scope.exact)
+    key = (*map(layout_of, call), options, scope.hosted, scope.configured)
     try:
         route = _routes[key]
     except KeyError:

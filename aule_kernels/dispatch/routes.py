@@ -16,10 +16,11 @@ from aule_kernels.core.problem import Options, Problem, Tensors, describe, needs
 from aule_kernels.core.report import Call
 from aule_kernels.core.scope import Cancelled, Scope, current_scope, entered
 from aule_kernels.core.settings import NO_LAYER, Layer
+from aule_kernels.core.steps import IN_RANGE, OUT_OF_RANGE
 from aule_kernels.dispatch import autograd, finite, routing, sampled_error, trials
 from aule_kernels.dispatch.decisions import Decision, class_of
 from aule_kernels.dispatch.routing import HOST, Choice
-from aule_kernels.dispatch.trials import Replaced, compiling
+from aule_kernels.dispatch.trials import Replaced
 from aule_kernels.platform import forks
 
 MAX_ROUTES = 1024
@@ -43,7 +44,7 @@ class Route:
         self.settings, self.choice, self._reasons = decision
         kernel, empty = self.choice.kernel, problem.empty
         self.to_host = self.choice.backend == HOST
-        self.always_holds = kernel.capturable and not self.choice.provisional
+        self.always_holds = kernel.capturable and self.choice.holds_while is None
         self.own_backward = problem.needs_grad and not self.to_host and (empty or not kernel.uses_autograd)
         self._forward: Forward | None = self._nothing if empty else None
         self._backward: Backward | None = None
@@ -56,9 +57,7 @@ class Route:
         return Call(self.choice.backend, self.choice.name, str(self.problem), self._reasons, self._non_finite)
 
     def holds_now(self) -> bool:
-        if self.choice.provisional and not compiling.is_busy():
-            return False
-        return self.choice.kernel.capturable or not is_capturing(self.problem.device)
+        return self.choice.holds() and (self.choice.kernel.capturable or not is_capturing(self.problem.device))
 
     def _nothing(self, tensors: Tensors) -> Result:
         return new_output(self.problem).zero_(), new_lse(self.problem).fill_(-math.inf)
@@ -116,7 +115,7 @@ def find_route(
     q, k, v, mask, slopes, query_starts, _, _ = tensors
     circumstances = (
         options, training, training and torch.are_deterministic_algorithms_enabled(),
-        layer, scope.hosted, scope.configured, scope.exact, scope.traced, replaced and replaced.name,
+        layer, scope.hosted, scope.configured, scope.step, scope.traced, replaced and replaced.name,
     )  # fmt: skip
     key = (
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
@@ -125,18 +124,22 @@ def find_route(
     )  # fmt: skip
     if (route := _routes.get(key)) is not None and (route.always_holds or route.holds_now()):
         return route
+    in_capture = is_capturing(q.device)
+    # Nothing is kept for a call whose step matters and is not known yet, so each such call comes here.
+    if (in_step := scope.with_step(layer, in_capture)) is not scope:
+        return find_route(tensors, options, training, layer, in_step, replaced)
     problem = describe(tensors, options, training)
-    if is_capturing(problem.device):  # not kept: the next eager call runs the trials
+    if in_capture:  # not kept: the next eager call runs the trials
         settings = scope.settings(layer)
         choice = trials.decide_in_capture(problem, settings, replaced)
-        return Route(problem, Decision.announced(problem, settings, choice))
+        return Route(problem, Decision.announced(problem, settings, choice, scope.step))
     class_key = class_of(problem), circumstances
     if (decision := _decisions.get(class_key)) is None or not decision.takes(problem):
-        settings, later = scope.settings(layer), scope._replace(exact=False).settings(layer)
-        if later != settings:
-            trials.compile_ahead(problem, later)
+        settings = scope.settings(layer)
+        if scope.step == OUT_OF_RANGE:
+            trials.compile_ahead(problem, scope._replace(step=IN_RANGE).settings(layer))
         choice = trials.decide(problem, settings, tensors, replaced, may_time=not scope.traced)
-        decision = keep(_decisions, class_key, Decision.announced(problem, settings, choice))
+        decision = keep(_decisions, class_key, Decision.announced(problem, settings, choice, scope.step))
     return keep(_routes, key, Route(problem, decision))
 
 
@@ -156,7 +159,7 @@ def _check_error(route: Route, call: Call, tensors: Tensors, out: Tensor, layer:
         return
     chance = sampled_error.chance(route.problem, route.choice.approximations, route.settings.sparsity)
     if sampled_error.is_drawn(chance) or not scope.reports[0].has_error_of(call):
-        with entered(exact=True, reports=()):
+        with entered(step=OUT_OF_RANGE, reports=()):
             errors = sampled_error.measure(route.problem, tensors, out, functools.partial(dispatch, layer=layer))
         for report in scope.reports:
             report.add_errors(call, errors)
@@ -178,7 +181,7 @@ def dispatch(
             route = find_route(tensors, options, training, layer, scope, replaced)
             try:
                 if route.to_host and replaced is not None:
-                    result: Result = replaced.attend(*tensors[:4]), None
+                    result: Result = replaced.run(tensors), None
                 else:
                     result = route.forward(tensors)
                 break

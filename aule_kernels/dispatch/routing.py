@@ -17,6 +17,7 @@ from aule_kernels.core.errors import (
     FailedCheck,
     InputError,
     UnsupportedError,
+    disk_remedy,
     raise_if_blameless,
     say_once,
     summarise,
@@ -43,7 +44,10 @@ class Choice(NamedTuple):
     fallbacks: tuple[str, ...]
     host: str = ""  # the name of the host's attention, which runs in the kernel's place
     approximations: tuple[str, ...] = ()
-    provisional: bool = False  # it only serves until other kernels have compiled
+    holds_while: Callable[[], bool] | None = None  # for a stopgap, which serves until a race can be run
+
+    def holds(self) -> bool:
+        return self.holds_while is None or self.holds_while()
 
     @property
     def name(self) -> str:
@@ -95,7 +99,7 @@ def fail(choice: Choice, problem: Problem, settings: Settings, error: Exception)
         raise error
     backend = choice.backend
     reason = f"the {choice.kernel.name} kernel failed ({error if isinstance(error, FailedCheck) else summarise(error)})"
-    if not isinstance(error, FailedCheck) and (remedy := BACKENDS[backend].remedy(error)):
+    if not isinstance(error, FailedCheck) and (remedy := disk_remedy(error) or BACKENDS[backend].remedy(error)):
         reason = f"{reason}. {remedy}"
     if not settings.fallback:
         raise UnsupportedError(f"With fallback=False, {backend}: {reason}") from error

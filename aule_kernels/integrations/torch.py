@@ -13,7 +13,7 @@ from torch.overrides import get_overridable_functions, handle_torch_function, ha
 from aule_kernels.api.sdpa import has_subclass, sdpa, stock_under_its_own_name
 from aule_kernels.core.report import MAX_SHAPE_LINES, Call, Report
 from aule_kernels.core.scope import current_scope, entered
-from aule_kernels.core.settings import make_layer
+from aule_kernels.core.settings import make_layer, with_role
 
 
 def _scriptable(
@@ -102,7 +102,7 @@ def install(backend: str | None = None, verbose: bool = False, **settings: objec
     Code that has already imported that function by name keeps torch's. `verbose` prints what runs each new shape.
     """
     layer = make_layer(settings if backend is None else {"backend": backend, **settings})
-    attend = functools.partial(sdpa, layer)
+    attend = functools.partial(sdpa, with_role(layer))
     uninstall()
     _installed.append(_Installation(functools.partial(_Commentary().around, attend) if verbose else attend))
 

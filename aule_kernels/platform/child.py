@@ -4,7 +4,6 @@ import contextlib
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -46,20 +45,19 @@ def run(code: str, request: object, seconds: float, while_waiting: Callable[[], 
     command = [sys.executable, "-c", _BEFORE + code + _AFTER, json.dumps(path), json.dumps(request)]
     # Counted in polls, and not by the clock, which runs on while the program is suspended.
     polls_left, hidden = seconds / POLL_SECONDS, getattr(subprocess, "CREATE_NO_WINDOW", 0)
-    with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, creationflags=hidden
-        )
-        try:
-            while not _ends(process, POLL_SECONDS):
-                while_waiting()
-                if (polls_left := polls_left - 1) <= 0:
-                    raise ChildHung(f"hung for {seconds:g} s in a separate process")
-        finally:
-            process.kill()
-            _ends(process, 1)  # one that is stuck inside a driver may never end
-        output.seek(0)
-        printed = output.read().decode(errors="replace")
+    # A pipe, since a file could not be written on a full disk.
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, creationflags=hidden
+    )
+    try:
+        while (printed := _output(process, POLL_SECONDS)) is None:
+            while_waiting()
+            if (polls_left := polls_left - 1) <= 0:
+                raise ChildHung(f"hung for {seconds:g} s in a separate process")
+    except BaseException:
+        process.kill()
+        _output(process, 1)  # one that is stuck inside a driver may never end
+        raise
     if _MARK in printed:
         return json.loads(printed.rsplit(_MARK, 1)[1].splitlines()[0])
     if process.returncode in _ORDINARY_EXITS:
@@ -67,7 +65,8 @@ def run(code: str, request: object, seconds: float, while_waiting: Callable[[], 
     raise ChildDied(f"crashed a separate process (exit status {process.returncode})")
 
 
-def _ends(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+def _output(process: "subprocess.Popen[bytes]", seconds: float) -> str | None:
+    """None if it has not ended by then."""
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(seconds)
-    return process.returncode is not None
+        return process.communicate(timeout=seconds)[0].decode(errors="replace")
+    return None

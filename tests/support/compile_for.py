@@ -64,6 +64,7 @@ def portable_programs():
             call = problem(torch.float16, 64, training=True)._replace(**changes)
             for kernel, build in plan.PROGRAMS.items():
                 yield f"{kernel} {changes}", call.dtype, build(call, card, plan.choose_tile(kernel, call, card))
+    yield "the check of cu_seqlens", torch.float32, plan.validation_program(call._replace(sequences=9))
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
     extras = extras._replace(mask=problem(torch.float16, 64, mask="keys").mask)
     for kernel, build in plan.PROGRAMS.items() if full or card.is_hopper else ():
@@ -149,7 +150,7 @@ def kv_cache_programs():
             options = CacheOptions(Options(True, None, 99, softcap=9.0, bottom_right=True, return_lse=True), False, 2)
         made = kv_cache_plan.make_plan(call, options, describe_cached(call, options), card)
         yield f"KV cache, {dtype} {head_dim}", dtype, made.main
-        yield from (("a KV cache's pass", torch.float32, each) for each in (made.append, made.merge))
+        yield from (("a KV cache's pass", torch.float32, each) for each in (made.validate, made.append, made.merge))
 
 
 def prologue_programs():

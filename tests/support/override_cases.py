@@ -23,7 +23,7 @@ from comfyui_aule.override import KEY, Override
 
 torch.manual_seed(0)
 COVERAGE = Coverage(aule.Host(), runs.Owner("a test"))
-race._CPU_THREAD_SLICE_FLOPS, race.ROUNDS = 1, 2
+race._CPU_THREAD_SLICE_FLOPS, race.ROUNDS, race.MAX_REGRET = 1, 2, float("inf")
 BATCH, HEADS, QUERIES, KEYS, WIDTH = 2, 4, 5, 7, 8
 MASKS = [None, torch.randn(QUERIES, KEYS), torch.randn(BATCH, 1, KEYS), torch.randn(1, HEADS, QUERIES, KEYS)]
 MASKS += [

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from aule_kernels.backends.base import Backward, Forward, Gradients, Result, Upstream, compact
+from aule_kernels.backends.base import ROUNDS_SCORES, Backward, Forward, Gradients, Result, Upstream, compact
 from aule_kernels.backends.sparse import WithSparse
-from aule_kernels.backends.torch.switches import without_cudnn
+from aule_kernels.backends.torch.switches import has_cudnn, without_cudnn
 from aule_kernels.core.problem import DTYPES, HALF_DTYPES, Problem, Tensors
 from aule_kernels.core.settings import Settings
 from aule_kernels.platform.torch_private import may_autocast, sdpa_choice, stock_sdpa
@@ -27,8 +27,7 @@ METAL_MIN_QUERIES = 9
 
 
 def _avoids_cudnn(problem: Problem) -> bool:
-    """Its backward pass keeps the strides of a shape's first output gradient, and gives NaN under very low scores."""
-    return problem.needs_grad and problem.device.type == "cuda" and not torch.version.hip
+    return problem.needs_grad and has_cudnn(problem.device)
 
 
 def _has_metal_kernel(problem: Problem) -> bool:
@@ -64,6 +63,11 @@ def _is_fused(problem: Problem, kv_heads: int) -> bool:
     except RuntimeError:  # torch's way to say that the user has switched off every kernel that fits
         return False
     return choice not in (SDPBackend.ERROR.value, SDPBackend.MATH.value)  # Intel's is called OVERRIDEABLE
+
+
+def _may_round_scores(problem: Problem) -> bool:
+    """The unfused path does on a Mac, and wherever a program has allowed it, as ComfyUI has."""
+    return problem.dtype in HALF_DTYPES and not _is_fused(problem, problem.heads)
 
 
 def _is_small(problem: Problem) -> bool:
@@ -159,6 +163,8 @@ class FusedKernel(WithSparse):
             reasons.append("it would round the mask")
         if problem.scale <= 0:  # the fused kernels mask before they scale
             reasons.append("it needs a positive scale")
+        if settings.fp32_scores and _may_round_scores(problem):
+            reasons.append(ROUNDS_SCORES)
         if problem.needs_grad:
             reasons += _refusals_to_train(problem)
         # The fused kernels need a mask with a column for each key.

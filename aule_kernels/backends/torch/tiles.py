@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import (
+    ROUNDS_SCORES,
     Backward,
     Forward,
     Gradients,
@@ -217,7 +218,8 @@ class HalfTiledKernel(WithSparse):
     capturable = False
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
-        return super().refusals(problem, settings) + ["its log-sum-exp would be coarse"] * problem.needs_lse
+        checks = {"its log-sum-exp would be coarse": problem.needs_lse, ROUNDS_SCORES: settings.fp32_scores}
+        return super().refusals(problem, settings) + [reason for reason, holds in checks.items() if holds]
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
         return lambda tensors: _forward(problem, tensors, _fits_16_bits(problem, tensors))

@@ -8,7 +8,7 @@ from aule_kernels.backends.base import Backend, IsUsable, Kernel, Status
 from aule_kernels.backends.triton import installation
 from aule_kernels.backends.triton.card import card_of, interpreting, stand_in
 from aule_kernels.backends.triton.kernels import HopperKernel, PortableKernel
-from aule_kernels.core.errors import is_out_of_memory, summarise
+from aule_kernels.core.errors import disk_remedy, is_out_of_memory, summarise
 from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
 
@@ -43,7 +43,7 @@ class TritonBackend(Backend):
             self_test.run(next(device for device in _devices() if not card_of(device).unfit))
         except Exception as error:  # a broken install or driver raises anything
             if not is_out_of_memory(error):
-                return f"Triton cannot run a kernel ({summarise(error)}). {self.remedy(error)}"
+                return f"Triton cannot run a kernel ({summarise(error)}). {disk_remedy(error) or self.remedy(error)}"
         return None
 
     def remedy(self, error: Exception) -> str:

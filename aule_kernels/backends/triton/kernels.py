@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from aule_kernels.backends.base import Approximation, Backward, Forward, Kernel
+import torch
+
+from aule_kernels.backends.base import ROUNDS_SCORES, Approximation, Backward, Forward, Kernel
 from aule_kernels.backends.triton import tuning
 from aule_kernels.backends.triton.card import Card, card_of
 from aule_kernels.backends.triton.installation import import_problem
@@ -196,6 +198,7 @@ class Fp16SumsKernel(TritonKernel):
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
         checks = {
             "it is switched off by the fp16_sums setting": not (settings.fp16_sums or self.int8_values),
+            ROUNDS_SCORES: settings.fp32_scores and problem.dtype == torch.bfloat16 and not self.int8_values,
             "it does not return the log-sum-exp": problem.needs_lse,
             "it needs a positive scale": problem.scale <= 0,
         }

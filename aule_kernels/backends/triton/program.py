@@ -38,6 +38,9 @@ from aule_kernels.backends.triton.triton_private import gluon_source_type, hash_
 from aule_kernels.backends.triton.yields import with_yields
 from aule_kernels.platform import forks
 
+# The compiler's options for a kernel that validates indices. It keeps assertions only under `debug`.
+ASSERTING = {"num_warps": 4, "debug": True, "sanitize_overflow": False}
+
 _compiled: dict[Hashable, Any] = {}
 _functions: dict[Hashable, Any] = {}
 _locks: defaultdict[Hashable, Any] = defaultdict(forks.lock)

@@ -6,7 +6,7 @@ import os
 import sys
 
 from aule_kernels.backends.vulkan.driver.adapter import Adapter, pick
-from aule_kernels.core.errors import say_once, summarise
+from aule_kernels.core.errors import disk_remedy, say_once, summarise
 from aule_kernels.core.settings import Settings
 from aule_kernels.platform import child, forks
 
@@ -51,7 +51,7 @@ def discover() -> tuple[Adapter, ...] | str:
         say_once(logging.WARNING, f"{reason}. The other back ends run.")
         return reason
     except Exception as error:  # whatever a broken driver does, the other back ends must still run
-        return f"no Vulkan driver works ({summarise(error)}). {remedy}"
+        return disk_remedy(error) or f"no Vulkan driver works ({summarise(error)}). {remedy}"
 
 
 def chosen_adapter(settings: Settings) -> Adapter | str:

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from aule_kernels.backends.base import Kernel
+from aule_kernels.backends.torch.switches import sound_gradients
 from aule_kernels.core.errors import UnsupportedError, is_out_of_memory, raise_hidden_interrupt, say_once, summarise
 from aule_kernels.core.problem import Options, Problem, Tensors, describe
 from aule_kernels.core.scope import entered
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.routing import HOST, Choice, Explanation
-from aule_kernels.dispatch.trials import check, compiling, race
+from aule_kernels.dispatch.trials import check, compiling, postponed, race
 from aule_kernels.platform import forks
 
 HostAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -30,6 +31,10 @@ class Replaced(NamedTuple):
 
     name: str
     attend: HostAttention
+
+    def run(self, tensors: Tensors) -> Tensor:
+        with sound_gradients(*tensors[:4]):
+            return self.attend(*tensors[:4])
 
 
 class _Blame(Exception):
@@ -45,18 +50,28 @@ def _blaming(choice: Choice) -> Iterator[None]:
         raise _Blame(choice, error) from None
 
 
-def _placed(choices: list[Choice], entry: cache.Entry) -> list[Choice]:
-    """The winner alone, with a reason for each back end that it passed."""
-    for index, choice in enumerate(choices):
-        if choice.label == entry.outcome:
-            passed = dict.fromkeys(
-                each.backend
-                for each in choices[:index]
-                if each.backend != choice.backend and (each.backend != "torch" or choice.backend != HOST)
-            )
-            reasons = (f"{name}: {choice.backend} was faster when timed ({entry.detail})" for name in passed)
-            return [choice._replace(fallbacks=(*choice.fallbacks, *reasons))]
-    return choices[:1]
+def _placed(choices: list[Choice], entry: cache.Entry) -> Choice:
+    """The winner, with a reason for each back end that it passed."""
+    index = [choice.label for choice in choices].index(entry.outcome)
+    choice = choices[index]
+    passed = dict.fromkeys(
+        each.backend
+        for each in choices[:index]
+        if each.backend != choice.backend and (each.backend != "torch" or choice.backend != HOST)
+    )
+    reasons = (f"{name}: {choice.backend} was faster when timed ({entry.detail})" for name in passed)
+    return choice._replace(fallbacks=(*choice.fallbacks, *reasons))
+
+
+def _without_us(choices: list[Choice]) -> Choice | None:
+    """What would have run without Aule, if that is among them."""
+    return next((choice for name in (HOST, "torch") for choice in choices if choice.backend == name), None)
+
+
+def _until_steady(choices: list[Choice], retry: postponed.Retry) -> Choice:
+    choice = _without_us(choices) or min(choices, key=lambda choice: bool(choice.approximations))
+    reason = "the device was too busy for a steady timing, so the kernels will be timed again later"
+    return choice._replace(fallbacks=(*choice.fallbacks, reason), holds_while=retry.is_ahead)
 
 
 def _all_sparse_or_none(choices: list[Choice]) -> list[Choice]:
@@ -87,10 +102,12 @@ def _contenders(
         choices = [host, *others] if choices[0] is stand_in else [*choices, host]
     first = choices[0]
     # A packed call cannot be sliced, and torch has no fused kernel for it.
-    if problem.empty or problem.sequences:
+    if problem.empty or problem.sequences or len(choices) == 1:
         return [first]
-    entry = cache.find(race.key_of(choices, problem, settings)) if len(choices) > 1 else None
-    return _placed(choices, entry) if entry else choices
+    key = race.key_of(choices, problem, settings)
+    if entry := cache.find(key, outcomes=[choice.label for choice in choices]):
+        return [_placed(choices, entry)]
+    return [_until_steady(choices, retry)] if (retry := postponed.find(key)) else choices
 
 
 def _race(
@@ -104,7 +121,7 @@ def _race(
     @functools.cache
     def runner(choice: Choice) -> race.Runner:
         if replaced and choice.backend == HOST:
-            return race.through_autograd(lambda given: replaced.attend(*given[:4]), sliced, sample)
+            return race.through_autograd(replaced.run, sliced, sample)
         return race.runner_of(choice.kernel, sliced, settings, sample)
 
     def seconds(choice: Choice, calls: int) -> float:
@@ -120,23 +137,26 @@ def _race(
 
     exact_first = sorted(choices, key=lambda choice: bool(choice.approximations))  # so that exact attention wins a tie
     with entered(reports=()):
-        times = race.best_times({choice.label: functools.partial(seconds, choice) for choice in exact_first})
+        timers = {choice.label: functools.partial(seconds, choice) for choice in exact_first}
+        result = race.run(timers, functools.partial(race.round_trip, problem.device))
+    key = race.key_of(choices, problem, settings)
+    if not result.is_steady:
+        return _until_steady(choices, postponed.postpone(key))
     backends = [choice.backend for choice in choices]
     names = {each.label: each.backend if backends.count(each.backend) == 1 else each.label for each in choices}
-    detail = ", ".join(f"{names[label]} {took * 1e3:.3g} ms" for label, took in times.items() if took < math.inf)
-    entry = cache.keep(cache.Entry(race.key_of(choices, problem, settings), race.winner(times), detail))
-    return _placed(choices, entry)[0]
+    detail = ", ".join(f"{names[label]} {took * 1e3:.3g} ms" for label, took in result.times.items() if took < math.inf)
+    return _placed(choices, cache.keep(cache.Entry(key, result.winner, detail)))
 
 
 def _stopgap(choices: list[Choice], problem: Problem, settings: Settings) -> Choice | None:
     """Waits for the contenders to compile. If that takes too long, returns one that needs no compiling."""
     ours = [choice for choice in choices if choice.backend not in (HOST, "torch")]
-    ready = next((choice for name in (HOST, "torch") for choice in choices if choice.backend == name), None)
+    ready = _without_us(choices)
     if problem.empty or compiling.is_done(ours, problem, settings, must_wait=ready is None):
         return None
     assert ready is not None
     reason = f"{ours[0].backend}: its kernels were still compiling, which happens once"
-    return ready._replace(fallbacks=(*ready.fallbacks, reason), provisional=True)
+    return ready._replace(fallbacks=(*ready.fallbacks, reason), holds_while=compiling.is_busy)
 
 
 def decide(

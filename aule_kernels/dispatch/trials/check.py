@@ -15,7 +15,7 @@ from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.trials.probe import Probe
 from aule_kernels.platform import child, system
 
-PASSED, FAILED = "passed", "failed"
+PASSED, FAILED = OUTCOMES = "passed", "failed"
 _LOST = "lost the device"  # remembered, or every start would reset the user's GPU
 CPU = torch.device("cpu")
 
@@ -110,15 +110,15 @@ def _subject(backend: str, kernel: Kernel, problem: Problem, settings: Settings)
 def pending(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> cache.Key | None:
     """Its check's key, if that is still to come."""
     subject = _subject(backend, kernel, problem, settings)
-    return subject[1] if subject and cache.find(subject[1]) is None else None
+    return subject[1] if subject and cache.find(subject[1], OUTCOMES) is None else None
 
 
 def outcome(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> str | None:
     """PASSED, FAILED, or None if the check is still to come."""
     if (subject := _subject(backend, kernel, problem, settings)) is None:
         return PASSED
-    entry = cache.find(subject[1])
-    return entry and (PASSED if entry.outcome == PASSED else FAILED)
+    entry = cache.find(subject[1], OUTCOMES)
+    return entry and entry.outcome
 
 
 def require(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> None:
@@ -130,7 +130,7 @@ def require(backend: str, kernel: Kernel, problem: Problem, settings: Settings) 
     if (subject := _subject(backend, kernel, problem, settings)) is None:
         return
     probe, key = subject
-    if (entry := cache.find(key)) is None:
+    if (entry := cache.find(key, OUTCOMES)) is None:
         try:
             fault = _try(kernel, probe, problem.device, settings)
         except child.ChildHung as hang:

@@ -12,7 +12,7 @@ from aule_kernels.core.problem import Problem, dtype_name
 from aule_kernels.core.reference import plain_attention
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
-from aule_kernels.dispatch.trials.check import CPU, FAILED, OUTPUT_TOLERANCE, PASSED
+from aule_kernels.dispatch.trials.check import CPU, FAILED, OUTCOMES, OUTPUT_TOLERANCE, PASSED
 from aule_kernels.platform import system
 
 _LENGTHS = (203, 77)
@@ -98,7 +98,7 @@ def is_passed(call: CacheTensors, options: CacheOptions, problem: Problem, setti
     probe = _Probe.of(call, options, problem)
     where = system.describe(problem.device, routing.BACKENDS["triton"].identity(settings))
     key = cache.Key("check", where, f"triton/{kv_cache.NAME}: {probe}")
-    if (entry := cache.find(key)) is None:
+    if (entry := cache.find(key, OUTCOMES)) is None:
         if not may_run:
             return False
         fault = _fault(probe, problem.device)

@@ -1,8 +1,10 @@
 """Time the candidates for a call on a slice of its own tensors, launch overhead and any copies included."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from aule_kernels.dispatch.routing import Choice
 from aule_kernels.platform import system
 
 Runner = Callable[[], Tensor]
+Timer = Callable[[int], float]  # the mean seconds of that many calls, or inf to withdraw
 
 # The most work in a slice: some tens of milliseconds on a modest device of each kind.
 _SLICE_FLOPS = {"cuda": 300e9}
@@ -32,6 +35,8 @@ TURN_SECONDS = 0.004
 MAX_TURN_CALLS = 50
 # A later candidate must win by more than the noise.
 MARGIN = 1.03
+# A finding is kept only if no loser can be faster than the winner by more than this, whatever the noise hid.
+MAX_REGRET = 1.15
 
 
 def key_of(choices: Sequence[Choice], problem: Problem, settings: Settings) -> cache.Key:
@@ -126,22 +131,60 @@ def seconds(run: Runner, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def best_times(timers: Mapping[str, Callable[[int], float]]) -> dict[str, float]:
-    """A timer gives the mean seconds of some calls, or inf to withdraw. Noise only adds, so the least counts."""
-    best, running, deadline = dict.fromkeys(timers, math.inf), list(timers), math.inf
-    for lap in range(ROUNDS):
-        for name in running:
-            check_cancel()
-            calls = min(max(int(TURN_SECONDS / max(best[name], 1e-9)), 1), MAX_TURN_CALLS)
-            best[name] = min(best[name], timers[name](calls))
+def round_trip(device: torch.device) -> float:
+    """The seconds that next to no work takes. They are many while the device is serving another program."""
+    return seconds(lambda: torch.zeros(1, device=device), 1)
+
+
+class Turn(NamedTuple):
+    seconds: float  # of one call
+    wait: float  # how many of those may have been spent waiting for the device
+
+
+class Result(NamedTuple):
+    times: dict[str, float]
+    is_steady: bool = True
+
+    @property
+    def winner(self) -> str:
+        return next(name for name, took in self.times.items() if took <= MARGIN * min(self.times.values()))
+
+
+def _lap(timers: Mapping[str, Timer], turns: dict[str, list[Turn]], waiting: Callable[[], float]) -> None:
+    for name, timer in timers.items():
+        check_cancel()
+        best = min(turns[name]).seconds if turns[name] else math.inf
+        calls = min(max(int(TURN_SECONDS / max(best, 1e-9)), 1), MAX_TURN_CALLS)
+        turns[name].append(Turn(timer(calls), waiting() / calls))
+
+
+def _result(turns: dict[str, list[Turn]]) -> Result:
+    """Noise only adds, so the least time counts. It may hold as much noise again as parts it from the typical one."""
+    result = Result({name: min(own).seconds for name, own in turns.items()})
+
+    def least_possible(name: str) -> float:
+        typical, wait = map(statistics.median_low, zip(*turns[name], strict=True))
+        return float(max(result.times[name] ** 2 / max(typical, 1e-9) - wait, 1e-9))
+
+    losers = [name for name, took in result.times.items() if name != result.winner and took < math.inf]
+    return result._replace(
+        is_steady=all(result.times[result.winner] / least_possible(name) <= MAX_REGRET for name in losers)
+    )
+
+
+def run(timers: Mapping[str, Timer], waiting: Callable[[], float]) -> Result:
+    """`waiting` times a round trip. A race that is not steady at its end gets as long again."""
+    turns: dict[str, list[Turn]] = {name: [] for name in timers}
+    _lap(timers, turns, waiting)  # which compiles
+    running, began = {name: timers[name] for name in timers if turns[name][0].seconds < math.inf}, time.perf_counter()
+    for lap in range(1, 2 * ROUNDS):
+        _lap(running, turns, waiting)
+        result = _result(turns)
         # One that is far behind, and slow to time, is not worth more turns.
-        hopeless = math.inf if lap == 0 else max(2 * min(best.values()), RACE_SECONDS / 4)
-        running = [name for name in running if best[name] < hopeless]
-        deadline = min(deadline, time.perf_counter() + RACE_SECONDS)
-        if len(running) < 2 or (lap > 1 and time.perf_counter() > deadline):
+        hopeless = max(2 * min(result.times.values()), RACE_SECONDS / 4)
+        running = {name: timer for name, timer in running.items() if result.times[name] < hopeless}
+        allowance = 1 if result.is_steady else 2
+        is_late = lap > 1 and time.perf_counter() - began > allowance * RACE_SECONDS
+        if len(running) < 2 or is_late or lap + 1 >= allowance * ROUNDS:
             break
-    return best
-
-
-def winner(times: Mapping[str, float]) -> str:
-    return next(name for name, took in times.items() if took <= MARGIN * min(times.values()))
+    return result

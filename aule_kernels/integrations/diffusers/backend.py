@@ -1,22 +1,18 @@
 """Aule as one of diffusers' own attention back ends."""
 
-import logging
 from typing import Any
 
 from torch import Tensor
 
-from aule_kernels.core.errors import UnsupportedError, say_once
-from aule_kernels.core.settings import make_layer, resolve
+from aule_kernels.core.errors import UnsupportedError
+from aule_kernels.core.settings import make_layer, with_role
 from aule_kernels.integrations.diffusers import diffusers_private, parallel
 from aule_kernels.integrations.diffusers.routes import attend_by_token
 
 
 def register_diffusers(**settings: object) -> None:
     """Make `model.set_attention_backend("aule")` work. Calling it again changes the settings."""
-    layer = make_layer(settings)
-    if (in_force := resolve(layer)).approximations and in_force.approximate_range != (0, 1):
-        remedy = "For approximate_range to hold, call aule_kernels.enable(pipe) instead."
-        say_once(logging.WARNING, f"a diffusers back end cannot see the step, so every step is approximate. {remedy}")
+    layer = with_role(make_layer(settings))
 
     # diffusers passes only the arguments that this signature names.
     def attention(

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from aule_kernels.core.errors import UnsupportedError, summarise
@@ -83,15 +83,3 @@ def default_processor(layer: Any) -> Any:
     if type(layer) is attention_processor.Attention:
         return attention_processor.AttnProcessor2_0() if layer.scale_qk else attention_processor.AttnProcessor()
     return None
-
-
-def callers() -> Iterator[object]:
-    """The objects whose methods led here, innermost first. diffusers tells a processor nothing of its model.
-
-    Where this finds no model, the user is warned, and told to call `enable`.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            yield frame.f_locals.get("self")
-        frame = frame.f_back

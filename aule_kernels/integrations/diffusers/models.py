@@ -3,21 +3,24 @@
 import dataclasses
 import functools
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
 from torch import nn
 
 from aule_kernels.core.errors import InputError, UnsupportedError, say_once
-from aule_kernels.core.settings import Layer, make_layer
+from aule_kernels.core.settings import Layer, Role, make_layer, with_role
 from aule_kernels.integrations.diffusers import diffusers_private
 from aule_kernels.integrations.diffusers.routes import ATTENTION_NAMES, names_used, run_watched
-from aule_kernels.integrations.diffusers.steps import forget_steps, watch_calling_model, watch_steps
+from aule_kernels.integrations.diffusers.steps import remove_saved_hooks
 from aule_kernels.integrations.diffusers.twins import original_of, twin_of
 
 Target = TypeVar("Target")
 
 _STATE = "_aule"
+# In a component's name, or in that of the package that its class is from.
+_DENOISERS = re.compile("unet|transformer|controlnet|prior|denoiser")
 
 
 @dataclasses.dataclass
@@ -107,7 +110,6 @@ def _incoming(module: Any, processor: Any) -> Any:
         if (current := getattr(module, "processor", None) or diffusers_private.default_processor(module)) is None:
             return processor
         vars(module)[_STATE] = _Routed(processor.layer, original_of(current))
-        watch_calling_model(processor.layer)
         return twin_of(current, processor.layer)
     if (state := vars(module).get(_STATE)) is None or processor is None:
         return processor
@@ -125,6 +127,10 @@ class _RoutedForward:
         self.layer: Layer | None = layer
         self.inner = vars(module).get("forward")  # offloading hooks put theirs here too
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 saved its layers with no role."""
+        vars(self).update(state, layer=state["layer"] and with_role(state["layer"]))
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward, arguments = (self.inner, args) if self.inner else (type(self.module).forward, (self.module, *args))
         if self.layer is None:
@@ -137,15 +143,19 @@ def _calls_attention(module: nn.Module) -> bool:
     return any(names_used(member) & ATTENTION_NAMES for owner in owners for member in vars(owner).values())
 
 
-def _modules(target: object) -> Iterator[nn.Module]:
+def _modules(target: object) -> Iterator[tuple[nn.Module, Role]]:
     if isinstance(target, nn.Module):
-        yield from list(target.modules())
+        models = {target: not hasattr(type(target), "decode")}
     elif isinstance(components := getattr(target, "components", None), dict):
-        for component in components.values():
-            if isinstance(component, nn.Module) and not hasattr(component, "config_class"):  # not transformers'
-                yield from list(component.modules())
+        models = {
+            component: bool(_DENOISERS.search(f"{name} {type(component).__module__.rpartition('.')[0]}"))
+            for name, component in components.items()
+            if isinstance(component, nn.Module) and not hasattr(component, "config_class")  # not transformers'
+        }
     else:
         raise InputError(f"Expected a diffusers pipeline or a torch module, not {type(target).__name__}.")
+    for model, is_denoiser in models.items():
+        yield from [(module, Role.DENOISER if is_denoiser else Role.OTHER_MODEL) for module in model.modules()]
 
 
 def enable(target: Target, **settings: object) -> Target:
@@ -153,18 +163,15 @@ def enable(target: Target, **settings: object) -> Target:
     layer = make_layer(settings)
     disable(target)
     processors: set[int] = set()  # an IP-Adapter's processor is a module too, and comes after its owner
-    watched: set[int] = set()  # a UNet's inner transformers are models too, but are not told the timestep
     found = False
-    for module in _modules(target):
-        if id(module) not in watched and watch_steps(module, layer, None if isinstance(target, nn.Module) else target):
-            watched.update(map(id, module.modules()))
+    for module, role in _modules(target):
         if callable(processor := getattr(module, "processor", None)):
             _watch_processors(type(module))
-            vars(module)[_STATE] = _Routed(layer)
+            vars(module)[_STATE] = _Routed(with_role(layer, role))
             module.processor = processor  # type: ignore[assignment]
             processors.add(id(processor))
         elif id(module) not in processors and _calls_attention(module):
-            vars(module)["forward"] = vars(module)[_STATE] = _RoutedForward(module, layer)
+            vars(module)["forward"] = vars(module)[_STATE] = _RoutedForward(module, with_role(layer, role))
         found |= _STATE in vars(module)
     if not found:
         say_once(logging.WARNING, f"found no attention in {type(target).__name__}, so nothing has changed.")
@@ -173,8 +180,8 @@ def enable(target: Target, **settings: object) -> Target:
 
 def disable(target: Target) -> Target:
     """Undo `enable` or `AuleProcessor`."""
-    for module in _modules(target):
-        forget_steps(module)
+    for module, _ in _modules(target):
+        remove_saved_hooks(module)
         if unfused := getattr(module, "original_attn_processors", None):  # which `unfuse_qkv_projections` sets back
             unfused.update({name: original_of(processor) for name, processor in unfused.items()})
         state = vars(module).pop(_STATE, None)

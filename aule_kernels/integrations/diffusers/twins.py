@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aule_kernels.core.errors import InputError
-from aule_kernels.core.settings import Layer
+from aule_kernels.core.settings import Layer, with_role
 from aule_kernels.integrations.diffusers.diffusers_private import scores_may_be_skipped
 from aule_kernels.integrations.diffusers.fusion import Fusion
 from aule_kernels.integrations.diffusers.routes import rebound, run_watched
@@ -66,7 +66,7 @@ def twin_of(processor: Any, layer: Layer) -> Any:
     if inspect.isroutine(original) or isinstance(original, functools.partial):
         raise InputError(f"An attention processor must be an instance of a class, not {original!r}.")
     owner: type = type(original)
-    twin: Any = object.__new__(_twin_class(owner, layer))
+    twin: Any = object.__new__(_twin_class(owner, with_role(layer)))
     object.__setattr__(twin, "__dict__", original.__dict__)
     object.__setattr__(twin, _ORIGINAL, original)
     return twin

@@ -1,4 +1,4 @@
-"""The public functions, and the two halves of a call that diffusers uses for context parallelism."""
+"""The public functions, and the two halves of a call that diffusers and HunyuanVideo use for context parallelism."""
 
 import math
 
@@ -9,7 +9,7 @@ from aule_kernels.api.arguments import make_options, make_tensors
 from aule_kernels.flash_attn import *  # noqa: F403
 
 
-def _wrapped_flash_attn_forward(
+def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -31,7 +31,7 @@ def _wrapped_flash_attn_forward(
     return out.transpose(1, 2).contiguous(), lse.masked_fill(lse == -math.inf, math.inf), None, tensors.seed
 
 
-def _wrapped_flash_attn_backward(
+def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
     k: Tensor,
@@ -62,3 +62,6 @@ def _wrapped_flash_attn_backward(
         gradients = torch.ops.aule.attention_backward(out, lse, dout, None, False, *tensors, *options, "{}", True)
         for target, gradient in zip((dq, dk, dv), gradients, strict=False):
             target.copy_(gradient.transpose(1, 2))
+
+
+_wrapped_flash_attn_forward, _wrapped_flash_attn_backward = _flash_attn_forward, _flash_attn_backward

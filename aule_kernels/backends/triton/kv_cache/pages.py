@@ -1,7 +1,6 @@
 """Finding a sequence's keys in the cache, and appending to it.
 
-The CPU never reads the lengths or the page table. So each is clamped or masked here: a wrong one can give a wrong
-answer, but never an access out of bounds.
+Lengths and pages are clamped or masked here, since `validation` finds them in the same way before it checks them.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ class Span(NamedTuple):
 
     entry: Any
     page: Any  # its only one, where there is no table
-    start: Any
+    start: Any  # the first key that a query sees
     first_new: Any
     stop: Any
 
@@ -32,14 +31,16 @@ class Places(NamedTuple):
 
 @triton.jit
 def find_span(call, shape, entry):
-    page, start, first_new = entry, entry * 0, shape.capacity
+    page, start, first_new = entry, entry * 0, entry * 0 + shape.capacity
     if call.cache_batch_idx is not None:
         page = tl.load(call.cache_batch_idx + entry)
     if call.cache_seqlens is not None:
         first_new = tl.minimum(tl.maximum(tl.load(call.cache_seqlens + entry), 0), shape.capacity)
     if call.cache_leftpad is not None:
         start = tl.minimum(tl.maximum(tl.load(call.cache_leftpad + entry), 0), first_new)
-    return Span(entry, page, start, first_new, tl.minimum(first_new + shape.appended, shape.capacity))
+    stop = tl.minimum(first_new + shape.appended, shape.capacity)
+    # What lies before the window is never read: a weight of 0 would not hide a NaN.
+    return Span(entry, page, tl.maximum(start, tl.minimum(stop - shape.reach, first_new)), first_new, stop)
 
 
 @triton.jit

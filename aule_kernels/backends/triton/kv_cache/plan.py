@@ -11,12 +11,12 @@ from torch import Tensor
 from aule_kernels.backends.base import Result
 from aule_kernels.backends.triton.arguments import FLOATS, Constant, Layout, Pointer, layout
 from aule_kernels.backends.triton.card import KIB, Card
-from aule_kernels.backends.triton.kv_cache import CachedForward, forward, pages
+from aule_kernels.backends.triton.kv_cache import CachedForward, forward, pages, validation
 from aule_kernels.backends.triton.memory import allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT
 from aule_kernels.backends.triton.portable.config import Tile
 from aule_kernels.backends.triton.portable.plan import make_rule, padded
-from aule_kernels.backends.triton.program import Program, load_all
+from aule_kernels.backends.triton.program import ASSERTING, Program, load_all
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors
 from aule_kernels.core.problem import UNBOUNDED, Problem
 
@@ -49,17 +49,20 @@ class Config:
 
 
 class Shape(NamedTuple):
+    batch: int
     kv_heads: int
     group: int
     queries: int
     appended: int
     capacity: int
+    reach: int  # how many of a sequence's last keys its queries see
     pages: int
     rotary_positions: int
     splits: int
 
 
 class Plan(NamedTuple):
+    validate: Program
     append: Program | None
     main: Program
     merge: Program | None
@@ -110,20 +113,22 @@ def make_plan(call: CacheTensors, options: CacheOptions, problem: Problem, card:
         emulate_bfloat16=card.is_interpreter,
     )
     blocks = problem.batch * problem.kv_heads * triton.cdiv(problem.queries * problem.group, tile.rows)
-    seen_keys = problem.keys if problem.left == UNBOUNDED else min(problem.left + problem.queries, problem.keys)
-    splits = _count_splits(options.splits, blocks, seen_keys, card)
+    splits = _count_splits(options.splits, blocks, options.reach(call), card)
     shape = Shape(
+        batch=problem.batch,
         kv_heads=problem.kv_heads,
         group=problem.group,
         queries=problem.queries,
         appended=call.appended,
         capacity=call.capacity,
+        reach=options.reach(call),
         pages=call.k_cache.shape[0],
         rotary_positions=rotary_positions,
         splits=splits,
     )
     pointers = [None if each is None else Pointer(each.dtype, each.data_ptr() % 16 == 0) for each in call]
     reading = {"call": CacheTensors._make(pointers), "shape": shape, "C": Constant(config)}
+    validate = Program(validation.validate, problem.batch, dict(reading), ASSERTING)
     reading |= _layouts(call, "k_cache", "v_cache")
     writing = {"Out": Pointer(problem.dtype), "Lse": FLOATS if problem.needs_lse else None}
     writing |= {"SplitOut": FLOATS, "SplitLse": FLOATS}
@@ -137,12 +142,12 @@ def make_plan(call: CacheTensors, options: CacheOptions, problem: Problem, card:
     if splits > 1:
         arguments = {**writing, "splits": splits, "C": Constant(config)}
         merge = Program(forward.merge, math.prod(problem.out_shape[:3]), arguments, {"num_warps": 4})
-    return Plan(append, main, merge, splits)
+    return Plan(validate, append, main, merge, splits)
 
 
 def prepare(call: CacheTensors, options: CacheOptions, problem: Problem, card: Card) -> CachedForward:
     plan = make_plan(call, options, problem, card)
-    append, attend, merge = load_all(card, problem.device, plan.append, plan.main, plan.merge)
+    validate, append, attend, merge = load_all(card, problem.device, plan.validate, plan.append, plan.main, plan.merge)
     batch, queries, heads, width = call.q.shape
     new_out = allocator(problem.device, problem.dtype, call.q.shape, (queries * heads * width, heads * width, width, 1))
     new_lse = allocator(problem.device, torch.float32, (batch, heads, queries), (queries * heads, 1, heads))
@@ -152,6 +157,7 @@ def prepare(call: CacheTensors, options: CacheOptions, problem: Problem, card: C
     def run(call: CacheTensors) -> Result:
         out, lse = new_out(), new_lse() if problem.needs_lse else None
         results = {"Out": out, "Lse": lse, "SplitOut": new_split_out(), "SplitLse": new_split_lse()}
+        validate(call=call)
         if append:
             append(call=call)
         attend(call=call, **results)

@@ -17,7 +17,7 @@ from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_up
 from aule_kernels.backends.triton.launch import Launch
 from aule_kernels.backends.triton.memory import Allocate, allocator, lse_allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
-from aule_kernels.backends.triton.portable import backward, forward
+from aule_kernels.backends.triton.portable import backward, forward, validation
 from aule_kernels.backends.triton.portable.config import (
     FEW_KEYS,
     HOPPER_FIXED_MAX,
@@ -33,7 +33,7 @@ from aule_kernels.backends.triton.portable.config import (
     first_tile,
     shrinking,
 )
-from aule_kernels.backends.triton.program import Program
+from aule_kernels.backends.triton.program import ASSERTING, Program
 from aule_kernels.core import dropout
 from aule_kernels.core.problem import UNBOUNDED, Problem, Strides, Tensors
 
@@ -190,6 +190,15 @@ def forward_program(problem: Problem, card: Card, tile: Tile, mode: Mode = EXACT
     return Program(forward.attention, blocks, arguments, tile.options)
 
 
+def validation_program(problem: Problem) -> Program:
+    assert problem.sequences
+    arguments = {
+        **dict.fromkeys(("QueryStarts", "KeyStarts"), Pointer(torch.int32, aligned=False)),
+        **{name: getattr(problem, name) for name in ("sequences", "queries", "keys")},
+    }
+    return Program(validation.validate, triton.cdiv(problem.sequences, validation.CHUNK.value), arguments, ASSERTING)
+
+
 def query_grad_program(problem: Problem, card: Card, tile: Tile) -> Program:
     blocks, data = _blocks(problem, problem.queries, tile.rows) * problem.heads, Pointer(problem.dtype)
     arguments = {
@@ -269,6 +278,7 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None 
     launch = _load("forward", problem, card, mode, tile)
     new_output, new_lse = _allocator(problem, problem.out_shape, problem.out_strides), lse_allocator(problem)
     wants_lse = problem.needs_lse or problem.needs_grad
+    validate = validation_program(problem).load(card, problem.device) if problem.sequences else None
     if problem.sequences is not None:
         new_lse = functools.partial(
             torch.full, problem.out_shape[:3], -math.inf, dtype=torch.float32, device=problem.device
@@ -276,6 +286,8 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None 
 
     def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         out, lse = new_output(), new_lse() if wants_lse else None
+        if validate:
+            validate(QueryStarts=tensors.query_starts, KeyStarts=tensors.key_starts)
         launch(inputs=tensors, aids=aids, Out=out, Lse=lse)
         return out, lse
 

@@ -40,7 +40,7 @@ class TileRange(NamedTuple):
 
 @triton.jit
 def _span(Starts, entry, total):
-    """Clamped, so that wrong starts can give a wrong answer but never an access out of bounds."""
+    """Clamped, so that no access is out of bounds even if the starts change after they were validated."""
     first = tl.minimum(tl.maximum(tl.load(Starts + entry), 0), total)
     return first, tl.minimum(tl.maximum(tl.load(Starts + entry + 1), first), total) - first
 
