@@ -115,6 +115,7 @@ def steady(request, monkeypatch):
     """The other worker's load would postpone races at random. Tests of that rule have the `noise` mark."""
     if not request.node.get_closest_marker("noise"):
         monkeypatch.setattr(race, "MAX_REGRET", math.inf)
+        monkeypatch.setattr(race, "QUIET_SECONDS", math.inf)
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ from support.contract import between, for_examples, normal, one_of
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import aule_kernels as aule
-from aule_kernels.core.problem import Options
+from aule_kernels.backends.torch import TILES, fused
+from aule_kernels.core.problem import Options, Tensors, describe
+from aule_kernels.core.steps import NO_LOOP
 from aule_kernels.dispatch import ops, plain_op, trials
 
 Q = torch.zeros(2, 4, 5, 8)
@@ -132,7 +134,7 @@ def test_dropout_follows_torchs_seed():
         ({"softcap": -1}, "softcap must be finite and 0 or more"),
         ({"dropout_p": 2}, "dropout_p must be between 0 and 1"),
         ({"alibi_slopes": torch.ones(3)}, "alibi_slopes has shape"),
-        ({"query": Q[:, :, :1].expand(2, 4, 2**29, 8)}, "above the limit of 268435456"),
+        ({"query": Q[:, :, :1].expand(2, 4, 2**29, 8), "causal": False}, "above the limit of 268435456"),
     ],
 )
 def test_bad_input_names_the_argument(changes, message):
@@ -239,3 +241,41 @@ def test_random_calls_match_torch():
         torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
 
     for_examples(60, attend)
+
+
+@pytest.mark.parametrize("function", [aule.flash_attention, aule.explain])
+def test_causality_must_be_named_when_the_lengths_differ(function):
+    query, ramp = torch.zeros(1, 1, 1, 8), torch.arange(5.0).view(1, 1, 5, 1).expand(1, 1, 5, 8)
+    with pytest.raises(aule.AuleError, match=r"length 1 and key has 5.*causal=False.*causal=True"):
+        function(query, ramp, ramp)
+    means = [float(aule.flash_attention(query, ramp, ramp, causal).mean()) for causal in (False, True)]
+    assert means == pytest.approx([2, 0])
+    assert not aule.flash_attention(ramp, ramp, ramp)[0, 0, 0].any()
+
+
+@pytest.mark.parametrize("typed", [1, 1.0, "1", "100%", "on", True, 10])
+def test_a_max_error_that_reads_as_on_is_refused(typed):
+    with pytest.raises(aule.AuleError, match=r"max_error is .* below 1, such as 0\.1"):
+        aule.Settings(max_error=typed)
+
+
+def test_what_a_hosts_layer_demands_wins_over_configure(monkeypatch):
+    """The CPU plays a GPU that has no fused kernel."""
+    monkeypatch.setattr(fused, "_is_fused", lambda *_: False)
+    tensors = torch.randn(3, 1, 1, 9, 8).half()
+    with aule.configure(backend="torch", precision="int8", fp32_scores=False), aule.record() as report:
+        aule.Host.attention(*tensors, may_quantise=False, fp32_scores=True)
+    assert (report.kernels, report.fallbacks) == ({"torch/tiles": 1}, {})
+    long = describe(Tensors(*tensors), Options(), False)._replace(device=torch.device("mps"), keys=2**22)
+    for upcast, rivals in ((False, 3), (True, 1)):
+        assert len(TILES.rivals(long, aule.Settings(fp32_scores=upcast))) == rivals
+
+
+def test_a_host_that_names_no_step_stays_exact_and_says_why():
+    tensors = torch.randn(3, 1, 1, 9, 8)
+    with aule.Host(backend="cpu", precision="int8").running() as settings, aule.record() as report:
+        aule.Host.attention(*tensors)
+    assert (settings.precision, report.fallbacks) == ("exact", {NO_LOOP.reason: 1})
+    with aule.Host(backend="cpu").running(), aule.record() as report:
+        aule.sageattention.sageattn(*tensors)
+    assert "int8 not used" in str(report)

@@ -1,6 +1,7 @@
 """Aule where code expects Aule-Attention, SageAttention, FlashAttention's package or a diffusers back end."""
 
 import copy
+import functools
 import importlib
 import inspect
 import os
@@ -71,12 +72,12 @@ def test_rope():
         product = torch.complex(rows[..., :4], rows[..., 4:]) * turns[: rows.shape[2]]
         return torch.cat((product.real, product.imag), -1)
 
-    got = aule.flash_attention(query[:, :, :5], key, value, rot_cos=cos[None], rot_sin=sin[None])
+    got = aule.flash_attention(query[:, :, :5], key, value, True, rot_cos=cos[None], rot_sin=sin[None])
     want = torch_sdpa(turned(query[:, :, :5]), turned(key), value, is_causal=True)
     assert_close(*([out, *torch.autograd.grad(out.square().sum(), (query, key))] for out in (got, want)))
     with aule.configure(backend="triton"), torch.no_grad():
         out = aule.flash_attention(
-            *(each.to(DEVICE) for each in (query[:, :, :5], key, value)), rot_cos=cos, rot_sin=sin
+            *(each.to(DEVICE) for each in (query[:, :, :5], key, value)), True, rot_cos=cos, rot_sin=sin
         )
     assert_close(out.cpu(), want)
     assert len(prologue._routes) == 2 and all(map(callable, prologue._routes.values()))
@@ -124,7 +125,7 @@ def test_sage_signatures_and_layouts(name, layout):
     function = getattr(sageattention, name)
     assert (
         " ".join(inspect.signature(function).parameters)
-        == f"q k v tensor_layout {SAGE_ARGUMENTS[name]} return_lse kwargs"
+        == f"q k v tensor_layout {SAGE_ARGUMENTS[name]} return_lse {'attn_mask ' * (name == 'sageattn')}kwargs"
     )
     query, (key, value), mask = normal(2, 4, 9, 8), normal(2, 2, 2, 9, 8), normal(9, 9)
     arranged = (lambda rows: rows) if layout == "HND" else (lambda rows: rows.transpose(1, 2))
@@ -214,3 +215,39 @@ def test_the_two_halves_of_a_flash_attn_call():
     torch.manual_seed(1)
     want = interface.flash_attn_func(*rows.requires_grad_(), 0.25, causal=True)
     assert_close((out, gradients), (want, *torch.autograd.grad(want, rows, out_grad)))
+
+
+def test_the_keywords_that_sageattentions_callers_pass():
+    query, starts = torch.zeros(9, 2, 8), torch.tensor([0, 4, 9], dtype=torch.int32)
+    call = functools.partial(
+        aule.sageattention.sageattn_varlen,
+        query,
+        query,
+        torch.arange(9.0).view(9, 1, 1).expand(9, 2, 8),
+        starts,
+        starts,
+        5,
+        5,
+    )
+    out = call(dropout_p=0, attn_mask=None, deterministic=False, window_size=(-1, -1))
+    assert out[:, 0, 0].tolist() == pytest.approx([1.5] * 4 + [6] * 5)
+    assert not call(dropout_p=1.0).any()
+    with pytest.raises(aule.AuleError, match="window_size"):
+        call(window_size=(2, 2))
+    assert "attn_mask" in inspect.signature(aule.sageattention.sageattn).parameters  # which ComfyUI looks for
+
+
+def test_the_sage_toggle_leaves_the_packs_folder_off_the_path(tmp_path):
+    code = """
+import runpy, sys, types
+sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in repr(each).lower()]
+sys.modules["folder_paths"], before = types.ModuleType("folder_paths"), set(sys.path)
+runpy.run_path(sys.argv[1])
+import sageattention, aule_kernels
+assert sageattention.sageattn is aule_kernels.sageattention.sageattn
+print(*set(sys.path) - before)
+"""
+    root, toggled = Path(aule.__file__).parent.parent, os.environ | {"AULE_AS_SAGEATTENTION": "on"}
+    command = [sys.executable, "-c", code, root / "prestartup_script.py"]
+    added = subprocess.check_output(command, cwd=tmp_path, env=toggled, text=True)
+    assert Path(added.strip()) == root / "aule_kernels/aliases/sageattention"

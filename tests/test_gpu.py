@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import wrong_indices
 from support.contract import (
     CARD,
     FUSED,
@@ -37,6 +39,7 @@ from aule_kernels.core.reference import plain_attention
 from aule_kernels.core.scope import current_scope
 from aule_kernels.core.settings import NO_LAYER
 from aule_kernels.dispatch import cache, routes
+from aule_kernels.dispatch.trials import race
 
 pytestmark = pytest.mark.gpu
 
@@ -326,11 +329,36 @@ def test_every_tile_stops_at_the_last_key(monkeypatch):
         check(PORTABLE, tensors)
 
 
-def test_varlen_never_waits_for_the_gpu_and_survives_wrong_starts():
+@pytest.mark.parametrize("case", wrong_indices.CASES)
+def test_wrong_indices_on_the_gpu_fail_loudly_without_a_wait(case):
+    done = subprocess.run([sys.executable, wrong_indices.__file__, case], capture_output=True, text=True)
+    (words,) = re.findall("expecting (.*)", done.stdout)
+    assert done.returncode and "device-side assert" in done.stderr and "synchronizing" not in done.stderr
+    assert re.search(f"Aule: .*{words}", done.stdout + done.stderr), done.stderr
+
+
+@pytest.mark.parametrize("way", ["host", "subclass"])
+def test_a_training_call_that_is_passed_on_avoids_cudnn(way, monkeypatch):
+    """The host asks for cuDNN around its own call, as ComfyUI does."""
+
+    def on_cudnn(*given):
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
+            return torch.nn.functional.scaled_dot_product_attention(*given)
+
+    tensors = torch.randn(3, 1, 2, 256, 64, device=CUDA, dtype=torch.bfloat16, requires_grad=True)
+    assert "Cudnn" in on_cudnn(*tensors).grad_fn.name()
+    tensors = tensors.as_subclass(type("Mine", (torch.Tensor,), {})) if way == "subclass" else tensors
+    monkeypatch.setattr(race, "run", lambda timers, _: race.Result({name: 1 + ("host" not in name) for name in timers}))
+    with aule.record() as report:
+        out = aule.Host.attention(*tensors, replaced=on_cudnn)
+    assert report.calls == {"host": 1}
+    node = out.grad_fn.next_functions[0][0] if way == "subclass" else out.grad_fn
+    assert "ScaledDotProduct" in node.name() and "Cudnn" not in node.name()
+
+
+def test_varlen_never_waits_for_the_gpu():
     qkv = torch.randn(300, 3, 2, 64, device=CUDA, dtype=torch.float16, requires_grad=True)
-    starts = [
-        torch.tensor(each, dtype=torch.int32, device=CUDA) for each in ([0, 100, 300], [-5, 10**9, 7], [0, 50, 90])
-    ]
+    starts = [torch.tensor(each, dtype=torch.int32, device=CUDA) for each in ([0, 100, 300], [0, 0, 7], [0, 50, 90])]
     flash_attn.flash_attn_varlen_qkvpacked_func(qkv, starts[0], 200).sum().backward()
     torch.cuda.set_sync_debug_mode("error")
     try:

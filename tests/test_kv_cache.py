@@ -1,5 +1,7 @@
 """`flash_attn_with_kvcache`, against a definition that is written here, token by token."""
 
+import contextlib
+import dataclasses
 import math
 
 import pytest
@@ -8,7 +10,9 @@ from support.contract import DEVICE, DTYPES, assert_matches_reference, between, 
 
 import aule_kernels as aule
 from aule_kernels.backends.triton import kv_cache
-from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, describe_cached
+from aule_kernels.backends.triton.card import card_of
+from aule_kernels.backends.triton.kv_cache import plan, validation
+from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, describe_cached, find_spans
 from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.flash_attn import flash_attn_with_kvcache
 
@@ -180,6 +184,11 @@ def test_a_whole_number_of_keys_a_full_cache_and_strided_caches(backend):
         ({"k": None, "v": None}, "rotary_cos needs k"),
         ({"v": normal(2, 1, 2, 16)}, "v must be torch.float16"),
         ({"rotary_cos": normal(9, 8), "rotary_sin": normal(9, 8)}, "have 9 positions, but this call needs 96"),
+        (
+            {"cache_seqlens": integers([33, 33]), "block_table": integers([[5, 0, 3], [6, 0, 1]])},
+            "Sequences 0 and 1 both append to row 1 of page 0",
+        ),
+        ({"block_table": None, "cache_seqlens": 3, "cache_batch_idx": integers([4, 4])}, "row 3 of page 4"),
         ({"num_splits": -1}, "num_splits must be"),
     ],
 )
@@ -191,9 +200,76 @@ def test_a_wrong_call_is_named_and_changes_nothing(backend, changes, message):
     assert torch.equal(given["k_cache"], before)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("given_back", [False, True])
+def test_nothing_before_the_window_is_read(backend, given_back):
+    given = moved(paged_call() | {"window_size": (20, 0)}, "cpu" if backend == "cpu" else DEVICE)
+    with aule.configure(backend=backend):
+        want = flash_attn_with_kvcache(**given)
+        for name in ("k_cache", "v_cache"):
+            given[name][[5, 0]] = given[name][3, :11] = math.nan
+        if given_back:
+            given["block_table"][0, :2] = -1
+        assert torch.equal(flash_attn_with_kvcache(**given), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cache_seqlens": integers([3, 96])}, r"cache_seqlens\[1\] is 96"),
+        ({"cache_seqlens": 64, "block_table": integers([[5, 0, 3], [6, 2, -1]])}, r"block_table\[1\] names -1"),
+    ],
+)
+def test_indices_on_the_cpu_are_checked_there(changes, message):
+    with pytest.raises(aule.AuleError, match=message):
+        flash_attn_with_kvcache(**moved(paged_call(), DEVICE) | changes)
+
+
+def test_the_gpus_check_agrees_with_the_cpus(monkeypatch, full):
+    """Its assertions are noted, since a real one would end the process's use of the GPU."""
+    if DEVICE != "cpu":
+        pytest.skip("only the interpreter's assertions can be caught, and test_gpu.py has real ones")
+    failed = []
+    monkeypatch.setattr(validation.tl, "device_assert", lambda holds, _: failed.append(not holds.handle.data.all()))
+
+    def compare(draw):
+        batch, appended, paged = draw(between(1, 3)), draw(one_of(0, 1, 6)), draw(one_of(False, True))
+
+        def indices(low, high, *shape):
+            return integers([draw(between(low, high)) for _ in range(math.prod(shape))]).view(shape)
+
+        cache, new = torch.zeros(6, 4 if paged else 12, 1, 16), torch.zeros(batch, max(appended, 1), 1, 16)
+        given = {"cache_seqlens": indices(-draw(one_of(0, 0, 1)), draw(one_of(2, 6, 13)), batch)}
+        pages = indices(-draw(one_of(0, 0, 1)), draw(one_of(1, 5, 6)), batch, 3)
+        given |= (
+            {"block_table": pages}
+            if paged
+            else {"cache_batch_idx": pages[:, 0].contiguous(), "cache_leftpad": indices(0, 1, batch)}
+        )
+        call = CacheTensors(new, cache, cache, *[new if appended else None] * 2, **given)
+        options = CacheOptions(Options(window_left=draw(one_of(-1, 2)), bottom_right=True))
+        problem, card = describe_cached(call, options), card_of(cache.device)
+        failed.clear()
+        plan.make_plan(call, options, problem, card).validate.load(card, cache.device)(call=call)
+        with pytest.raises(aule.AuleError) if any(failed) else contextlib.nullcontext():
+            find_spans(call, options)
+        outcomes.add(any(failed))
+
+    outcomes = set()
+    for_examples(1000 if full else 150, compare)
+    assert outcomes == {False, True}
+
+
 @pytest.mark.parametrize("paged", [True, False])
-def test_the_kernels_stay_in_bounds_whatever_the_indices(paged):
-    """The checks are skipped, as they are on a GPU. The cache lies between pages of NaN."""
+def test_the_kernels_stay_in_bounds_whatever_the_indices(paged, monkeypatch):
+    """The checks are skipped. The cache lies between pages of NaN."""
+    make_plan = plan.make_plan
+    monkeypatch.setattr(
+        plan,
+        "make_plan",
+        lambda *given: (made := make_plan(*given))._replace(validate=dataclasses.replace(made.validate, options={})),
+    )
     memory = torch.full((2, 9, 16, 1, 16), math.nan, device=DEVICE)
     caches, new = memory[:, 3:6].normal_(), normal(4, 2, 1, 16).to(DEVICE)
     table = torch.ones(32, 8, device=DEVICE)

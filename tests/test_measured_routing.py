@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.contract import assert_matches_reference, between, for_examples, inputs, normal, one_of
+from support.contract import DEVICE, assert_matches_reference, between, for_examples, inputs, normal, one_of
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from torch.utils.checkpoint import checkpoint
@@ -97,13 +97,15 @@ def test_a_slow_candidate_gets_two_turns_and_a_close_race_has_a_deadline(clock):
     assert clock.ran.count("torch") == 3
 
 
-def test_a_cached_winner_that_does_not_exist_is_ignored(clock):
-    ran()
-    (entry,) = cache.entries()
-    cache.clear()
-    cache.keep(entry._replace(outcome="quantum/annealer"))
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_a_damaged_finding_is_made_again(backend, clock):
+    clock.costs["cpu"] = 9.0
+    tensors = QKV.to(DEVICE if backend == "triton" else "cpu")
+    calls, (entry,) = ran(*tensors, backend=backend).calls, cache.entries()
+    cache.replace(entry._replace(outcome=entry.outcome.replace("s", "r")))
     restart()
-    assert ran().calls == {"cpu": 1}
+    assert ran(*tensors, backend=backend).calls == calls
+    assert [each.outcome for each in cache.entries()] == [entry.outcome]
 
 
 @pytest.mark.parametrize("fastest", ["cpu", "torch", "host"])

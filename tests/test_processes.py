@@ -1,11 +1,21 @@
 """Interrupts, forks and suspension: whatever befalls one call, the next is right."""
 
+import errno
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+import aule_kernels as aule
+from aule_kernels.backends import cpu
+from aule_kernels.backends.vulkan import discovery
+from aule_kernels.dispatch import cache
+from aule_kernels.platform import child
 
 ROOT = Path(__file__).parent.parent
 
@@ -70,3 +80,31 @@ def test_time_spent_suspended_is_not_held_against_a_check():
     suspending = "import os, signal, time; parent = os.getppid(); os.kill(parent, signal.SIGSTOP); time.sleep(4)"
     code = f"{suspending}; os.kill(parent, signal.SIGCONT); time.sleep(0.3); answer = 'done'"
     assert python("-c", f"from aule_kernels.platform import child; print(child.run({code!r}, None, 3))") == "done\n"
+
+
+def test_a_child_runs_on_a_full_disk():
+    with mock.patch.object(tempfile, "tempdir", "/dev/full"):
+        assert child.run("answer = request + 1", 1, 60) == 2
+
+
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOSPC, "No space left on device"), RuntimeError("ptxas: Disk quota exceeded")]
+)
+def test_a_full_disk_is_named_as_the_cause(error, monkeypatch):
+    monkeypatch.setattr(cpu, "forward", mock.Mock(side_effect=error))
+    with aule.configure(backend="cpu"), aule.record() as report:
+        aule.flash_attention(*torch.ones(3, 1, 1, 4, 8))
+    assert "The disk is full" in str(report)
+    monkeypatch.setattr(child, "run", mock.Mock(side_effect=error))
+    assert discovery.discover.__wrapped__().startswith("The disk is full")
+
+
+@pytest.mark.trials
+def test_a_crash_on_a_full_disk_is_not_held_against_the_driver(monkeypatch):
+    discovery.discover()
+    monkeypatch.setattr(child, "run", mock.Mock(side_effect=child.ChildDied("crashed a separate process")))
+    with mock.patch.object(tempfile, "TemporaryFile", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        with aule.configure(backend="vulkan"), aule.record() as report:
+            aule.flash_attention(*torch.ones(3, 1, 1, 4, 8))
+        assert "The disk is full" in str(report) and discovery.discover.__wrapped__().startswith("The disk is full")
+    assert [entry for entry in cache.entries() if entry.key.kind == "check"] == []

@@ -17,6 +17,7 @@ from support.saved_model import Denoiser
 
 import aule_kernels as aule
 from aule_kernels.cli import main
+from aule_kernels.core.steps import NO_LOOP
 
 RELEASED = ROOT / "tests/released"
 THEN = json.loads((RELEASED / "interface.json").read_text())
@@ -27,8 +28,13 @@ def now():
     return json.loads(subprocess.check_output([sys.executable, ROOT / "tests/support/interface.py", ROOT, COMFYUI]))
 
 
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED = {"causal=True": "causal=None"}
+
+
 def test_signatures_only_gain_optional_arguments_at_the_end(now):
     for name, released in THEN["signatures"].items():
+        released = [CHANGED.get(each, each) for each in released]
         named, current = [each for each in released if "**" not in each], now["signatures"][name]
         assert current[: len(named)] == named, name
         assert set(released) <= set(current), name
@@ -71,10 +77,13 @@ def test_a_model_that_it_saved_is_still_on_aule():
     saved = base64.b64decode((RELEASED / "model.base64").read_text())
     model, tokens = torch.load(io.BytesIO(saved), weights_only=False), torch.randn(1, 2, 9, 8)
     want = Denoiser()(tokens, 0)
-    for timestep, approximate_calls in ((900, 0), (500, 2)):
-        with aule.record() as report:
-            torch.testing.assert_close(model(tokens, timestep), want)
+    for progress, approximate_calls in ((0.1, 0), (0.5, 2)):
+        with aule.Host().running(progress), aule.record() as report:
+            torch.testing.assert_close(model(tokens, 0), want)
         assert (report.calls, sum(report.fallbacks.values())) == ({"cpu": 2}, approximate_calls)
     with aule.record() as report:
+        model(tokens, 0)
+    assert report.fallbacks == {NO_LOOP.reason: 2}
+    with aule.record() as report:
         torch.testing.assert_close(aule.disable(model)(tokens, 500), want)
-    assert report.calls == {}
+    assert report.calls == {} and not model._forward_hooks

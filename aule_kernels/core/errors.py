@@ -1,7 +1,9 @@
 """The errors that Aule raises, and its log."""
 
 import logging
+import os
 import re
+import tempfile
 import traceback
 
 from aule_kernels.platform import forks
@@ -51,6 +53,17 @@ def disk_remedy(error: BaseException) -> str:
     if _DISK_IS_FULL.search("".join(traceback.format_exception(error))):
         return "The disk is full. Free some space where your home and temporary folders are, and restart"
     return ""
+
+
+def raise_if_disk_is_full() -> None:
+    """After a driver's crash, which a full disk causes when the driver has mapped its cache into memory."""
+    for folder in (None, os.path.expanduser("~")):
+        try:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                file.write(bytes(2**20))
+        except OSError as error:
+            if disk_remedy(error):
+                raise
 
 
 def raise_hidden_interrupt(error: Exception) -> None:

@@ -49,7 +49,7 @@ def _schedulers(values: list[Any]) -> Iterator[Any]:
     """Bare, or in a pipeline. Those that have no schedule yet are left out."""
     for value in values:
         if not issubclass(kind := type(value), (Tensor, type, ModuleType)) and kind.__dictoffset__:
-            held = (each for name, each in vars(value).items() if "scheduler" in str(name))
+            held = (each for name, each in vars(value).copy().items() if "scheduler" in str(name))
             yield from filter(_is_scheduler, (value, *held))
 
 

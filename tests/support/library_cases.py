@@ -24,6 +24,7 @@ import comfy.model_patcher
 import comfy.sample
 import comfy.sd
 import comfy.supported_models
+import comfy.utils
 import torch
 from comfy.ldm.modules import attention
 from comfy_extras.nodes_train import TrainLoraNode
@@ -185,15 +186,31 @@ def training_keeps_to_the_named_back_end():
 def two_samplers_share_one_range():
     model = patch(wan(), precision="int8", approximate_start=0.2, approximate_end=0.7)
 
-    def approximate_steps(**part):
+    def approximate_steps(steps=20, **part):
         asked = [0]
         with aule.record() as report:
-            sample(model, steps=20, callback=lambda *_: asked.append(sum(report.fallbacks.values())), **part)
+            sample(model, steps=steps, callback=lambda *_: asked.append(sum(report.fallbacks.values())), **part)
         return [after > before for before, after in itertools.pairwise(asked)]
 
     whole = approximate_steps()
     assert whole == [4 <= step <= 14 for step in range(20)]
     assert approximate_steps(last_step=10) + approximate_steps(start_step=10) == whole
+
+    # A distilled model's steps are far from even in the noise that they take away.
+    sigmas = [1.0, 0.994, 0.988, 0.981, 0.975, 0.91, 0.725, 0.42, 0.0]
+    whole = approximate_steps(8, sigmas=torch.tensor(sigmas))
+    assert whole == [False] * 5 + [True] + [False] * 2, whole
+    for cut in (1, 4, 6):
+        parts = torch.tensor(sigmas[: cut + 1]), torch.tensor(sigmas[cut:])
+        assert [each for part in parts for each in approximate_steps(len(part) - 1, sigmas=part)] == whole
+
+
+def a_vae_is_exact_whatever_the_environment():
+    vae = comfy.sd.VAE(comfy.utils.load_torch_file(str(MODELS / "vae/tiny_vae16.safetensors")))
+    asked = {"precision": "int8", "approximate_range": (0, 1)}
+    with mock.patch("aule_kernels.core.settings.environment", lambda: asked), aule.record() as report:
+        comfyui_aule.AuleVAEPatch().patch(vae, backend="cpu")[0].decode(torch.randn(1, 16, 4, 4))
+    assert report.calls == {"cpu": 1} and "int8" not in str(report)
 
 
 def max_error_shows_its_error_on_the_node():
@@ -258,7 +275,7 @@ CASES = [
     ernie_image, pixart, every_model_class_is_reached, two_samplers_share_one_range, worker_threads_are_counted,
     nothing_stays_rerouted, aule_is_among_comfyuis_attention_functions, the_verdict_takes_only_a_clear_gain,
     the_gain_weighs_each_kind_of_call_by_its_count, training_keeps_to_the_named_back_end,
-    max_error_shows_its_error_on_the_node,
+    max_error_shows_its_error_on_the_node, a_vae_is_exact_whatever_the_environment,
 ]  # fmt: skip
 for case in CASES:
     try:

@@ -1,9 +1,11 @@
 """python override_cases.py COMFYUI_DIR"""
 
+import importlib
 import itertools
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 sys.path[:0] = [sys.argv[1], str(Path(__file__).parent.parent.parent)]
 
@@ -12,6 +14,7 @@ import comfy.cli_args
 comfy.cli_args.args.cpu = True
 
 import torch
+from comfy.ldm.modules import attention
 from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad
 
 import aule_kernels as aule
@@ -23,7 +26,8 @@ from comfyui_aule.override import KEY, Override
 
 torch.manual_seed(0)
 COVERAGE = Coverage(aule.Host(), runs.Owner("a test"))
-race._CPU_THREAD_SLICE_FLOPS, race.ROUNDS, race.MAX_REGRET = 1, 2, float("inf")
+race._CPU_THREAD_SLICE_FLOPS, race.ROUNDS = 1, 2
+race.MAX_REGRET = race.QUIET_SECONDS = float("inf")  # the other worker must not postpone a race
 BATCH, HEADS, QUERIES, KEYS, WIDTH = 2, 4, 5, 7, 8
 MASKS = [None, torch.randn(QUERIES, KEYS), torch.randn(BATCH, 1, KEYS), torch.randn(1, HEADS, QUERIES, KEYS)]
 MASKS += [
@@ -68,6 +72,23 @@ tensors, mask = torch.randn(3, BATCH, KEYS, HEADS * WIDTH), torch.eye(KEYS, dtyp
 with aule.configure(cpu=False):
     got = attention_sub_quad(*tensors, HEADS, mask, transformer_options={KEY: Override(COVERAGE)})
 torch.testing.assert_close(got, attention_pytorch(*tensors, HEADS, mask))
+
+# A request for fp32 scores reaches the kernels, whether the layer makes it or the whole program does.
+for precision, forced in itertools.product([None, torch.float32], [None, {torch.float16: torch.float32}]):
+    with (
+        mock.patch.object(attention, "FORCE_UPCAST_ATTENTION_DTYPE", forced),
+        mock.patch.object(aule.Host, "attention", wraps=aule.Host.attention) as hosted,
+    ):
+        attention_sub_quad(*tensors.half(), HEADS, None, precision, transformer_options={KEY: Override(COVERAGE)})
+    assert hosted.call_args.kwargs["fp32_scores"] == bool(precision or forced)
+
+# On the alias, ComfyUI's own function still chooses the calls that go to SageAttention.
+assert aule.alias_sageattention() and importlib.import_module("sageattention")
+for takes_masks, mask in itertools.product([False, True], [None, torch.zeros(KEYS, KEYS)]):
+    sage = {"sageattn": aule.sageattention.sageattn, "SAGE_ATTENTION_SUPPORTS_MASK": takes_masks}
+    with mock.patch.multiple(attention, create=True, **sage), COVERAGE.entered(), aule.record() as report:
+        attention.attention_sage(*tensors, HEADS, mask)
+    assert ("int8" in str(report)) == (takes_masks or mask is None)
 
 # In the newer contract, a checkpoint's layers can name an attention of their own.
 network = torch.nn.Sequential(torch.nn.Identity())

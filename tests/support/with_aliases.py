@@ -59,3 +59,12 @@ for backend in (
         torch.testing.assert_close(run(wan, given), stock_clip, atol=1e-4, rtol=0)
     assert sum(report.calls.values()) == 4, backend
     assert any("int8 not used" in reason for reason in report.fallbacks) == ("sage" in backend)
+
+# What HunyuanVideo and OmniGen2 import once they have found the package.
+from flash_attn.flash_attn_interface import _flash_attn_forward
+from flash_attn.ops.activations import swiglu
+
+zeros, ramp = torch.zeros(1, 4, 1, 8), torch.arange(4.0).view(1, 4, 1, 1).expand(1, 4, 1, 8)
+plain = {"window_size_left": -1, "window_size_right": -1, "softcap": 0.0, "alibi_slopes": None, "return_softmax": False}
+torch.testing.assert_close(_flash_attn_forward(zeros, zeros, ramp, 0.0, 1.0, False, **plain)[0], zeros + 1.5)
+torch.testing.assert_close(swiglu(ramp.half(), ramp.half() + 1), (ramp * ramp.sigmoid() * (ramp + 1)).half())

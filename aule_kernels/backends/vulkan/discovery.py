@@ -6,7 +6,7 @@ import os
 import sys
 
 from aule_kernels.backends.vulkan.driver.adapter import Adapter, pick
-from aule_kernels.core.errors import disk_remedy, say_once, summarise
+from aule_kernels.core.errors import disk_remedy, raise_if_disk_is_full, say_once, summarise
 from aule_kernels.core.settings import Settings
 from aule_kernels.platform import child, forks
 
@@ -31,6 +31,14 @@ _discovering = forks.lock()
 _loaded_in: list[int] = []  # the process that loaded the drivers. Their threads do not survive a fork
 
 
+def _knock() -> None:
+    try:
+        child.run(KNOCK_CODE, None, KNOCK_SECONDS)
+    except child.ChildDied:
+        raise_if_disk_is_full()
+        raise
+
+
 @functools.cache
 def discover() -> tuple[Adapter, ...] | str:
     """The devices, or why there are none."""
@@ -43,7 +51,7 @@ def discover() -> tuple[Adapter, ...] | str:
         return f"there is no Vulkan loader. {remedy}"
     try:
         if child.can_start():
-            child.run(KNOCK_CODE, None, KNOCK_SECONDS)
+            _knock()
         _loaded_in.append(os.getpid())
         return instance.adapters() or f"no device supports Vulkan 1.1. {remedy}"
     except child.ChildDied as death:

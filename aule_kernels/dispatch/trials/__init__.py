@@ -145,7 +145,7 @@ def _race(
     backends = [choice.backend for choice in choices]
     names = {each.label: each.backend if backends.count(each.backend) == 1 else each.label for each in choices}
     detail = ", ".join(f"{names[label]} {took * 1e3:.3g} ms" for label, took in result.times.items() if took < math.inf)
-    return _placed(choices, cache.keep(cache.Entry(key, result.winner, detail)))
+    return _placed(choices, cache.keep(cache.Entry(key, race.winner(result.times), detail)))
 
 
 def _stopgap(choices: list[Choice], problem: Problem, settings: Settings) -> Choice | None:

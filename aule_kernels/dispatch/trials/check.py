@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import Kernel, Upstream
-from aule_kernels.core.errors import DeviceError, FailedCheck
+from aule_kernels.core.errors import DeviceError, FailedCheck, raise_if_disk_is_full
 from aule_kernels.core.problem import Problem, Tensors, describe
 from aule_kernels.core.reference import plain_attention
 from aule_kernels.core.settings import Settings
@@ -90,6 +90,7 @@ def _try(kernel: Kernel, probe: Probe, device: torch.device, settings: Settings)
     except child.ChildHung:
         raise
     except child.ChildDied as death:
+        raise_if_disk_is_full()
         return str(death)
     except DeviceError as error:
         if error.lost:

@@ -37,6 +37,8 @@ MAX_TURN_CALLS = 50
 MARGIN = 1.03
 # A finding is kept only if no loser can be faster than the winner by more than this, whatever the noise hid.
 MAX_REGRET = 1.15
+# A round trip on a quiet device takes less, even through Windows' or Apple's driver.
+QUIET_SECONDS = 1e-3
 
 
 def key_of(choices: Sequence[Choice], problem: Problem, settings: Settings) -> cache.Key:
@@ -138,16 +140,16 @@ def round_trip(device: torch.device) -> float:
 
 class Turn(NamedTuple):
     seconds: float  # of one call
-    wait: float  # how many of those may have been spent waiting for the device
+    round_trip: float
 
 
 class Result(NamedTuple):
     times: dict[str, float]
     is_steady: bool = True
 
-    @property
-    def winner(self) -> str:
-        return next(name for name, took in self.times.items() if took <= MARGIN * min(self.times.values()))
+
+def winner(times: Mapping[str, float]) -> str:
+    return next(name for name, took in times.items() if took <= MARGIN * min(times.values()))
 
 
 def _lap(timers: Mapping[str, Timer], turns: dict[str, list[Turn]], waiting: Callable[[], float]) -> None:
@@ -155,21 +157,21 @@ def _lap(timers: Mapping[str, Timer], turns: dict[str, list[Turn]], waiting: Cal
         check_cancel()
         best = min(turns[name]).seconds if turns[name] else math.inf
         calls = min(max(int(TURN_SECONDS / max(best, 1e-9)), 1), MAX_TURN_CALLS)
-        turns[name].append(Turn(timer(calls), waiting() / calls))
+        turns[name].append(Turn(timer(calls), waiting()))
 
 
 def _result(turns: dict[str, list[Turn]]) -> Result:
-    """Noise only adds, so the least time counts. It may hold as much noise again as parts it from the typical one."""
-    result = Result({name: min(own).seconds for name, own in turns.items()})
+    """Noise only adds, so the least time counts. A loser's may hold as much noise as parts it from its usual one."""
+    times = {name: min(own).seconds for name, own in turns.items()}
+    best = winner(times)
 
-    def least_possible(name: str) -> float:
-        typical, wait = map(statistics.median_low, zip(*turns[name], strict=True))
-        return float(max(result.times[name] ** 2 / max(typical, 1e-9) - wait, 1e-9))
+    def regret(loser: str) -> float:
+        usual = statistics.median_low(turn.seconds for turn in turns[loser])
+        return times[best] * usual / max(times[loser], 1e-9) ** 2
 
-    losers = [name for name, took in result.times.items() if name != result.winner and took < math.inf]
-    return result._replace(
-        is_steady=all(result.times[result.winner] / least_possible(name) <= MAX_REGRET for name in losers)
-    )
+    is_quiet = statistics.median(turn.round_trip for own in turns.values() for turn in own) <= QUIET_SECONDS
+    losers = (name for name, took in times.items() if name != best and took < math.inf)
+    return Result(times, is_quiet and all(regret(loser) <= MAX_REGRET for loser in losers))
 
 
 def run(timers: Mapping[str, Timer], waiting: Callable[[], float]) -> Result:
