@@ -96,11 +96,13 @@ class _Rerouting:
 
     def __init__(self) -> None:
         self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+        self.is_in_force = False
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
             if self._users == 1:
+                self.is_in_force = True
                 self._undo.enter_context(aule.replacing_sdpa(_sdpa))
                 for cell in comfyui_private.attention_cells():
                     if not hasattr(stock := cell.cell_contents, "aule_stock"):  # one function may have two names
@@ -111,6 +113,7 @@ class _Rerouting:
         with self._lock:
             self._users -= 1
             if self._users == 0:
+                self.is_in_force = False
                 self._undo.close()
 
 

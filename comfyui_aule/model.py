@@ -7,7 +7,6 @@ from collections.abc import Hashable
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
-from torch.overrides import TorchFunctionMode
 
 from comfyui_aule import runs
 from comfyui_aule.census import Census
@@ -20,17 +19,6 @@ WRAPPER_KEY = "aule"
 
 # For each network, and each kind of step: None after the first such step, and then its census.
 _censuses: weakref.WeakKeyDictionary[Any, dict[Hashable, Counter[str] | None]] = weakref.WeakKeyDictionary()
-
-
-class _Patched(TorchFunctionMode):
-    """Does nothing, but torch.compile guards on it.
-
-    TorchCompileModel drops its guards on transformer_options, so without this a graph that was compiled with
-    the patch would be reused without it, and the other way round.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
 
 
 def _is_compiled(model: Any, options: dict[str, Any]) -> bool:
@@ -84,7 +72,7 @@ class ModelPatch:
         # Reading a sigma waits for the GPU.
         progress = progress_of(options, model.model_sampling) if self.coverage.host.settings.approximations else None
         if _is_compiled(model, options):
-            with self.coverage.entered(progress), _Patched():
+            with self.coverage.entered(progress):
                 return executor(*args, **kwargs)
 
         # The first step has the races, which a census would skew.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comfyui_aule import adapter, runs
 from comfyui_aule.adapter import Attention
-from comfyui_aule.coverage import Coverage, here, take
+from comfyui_aule.coverage import Coverage, here, rerouting, take
 
 KEY = "optimized_attention_override"
 # Overrides that only compute attention in another way, as KJNodes names them. No test of a few calls could show that:
@@ -55,6 +55,10 @@ class Override:
 
     def __call__(self, func: Attention, *args: Any, **kwargs: Any) -> Tensor:
         compiling = torch.compiler.is_compiling()
+        # TorchCompileModel drops its guards on transformer_options. This is read so that it guards on it instead, and
+        # never reuses a patched graph without the patch. The rerouted functions tell it of the other way round.
+        if compiling and not rerouting.is_in_force:
+            return func(*args, **kwargs) if self.other is None else self.other(func, *args, **kwargs)
         if not compiling and here.use is None:  # checkpointing repeats a layer after its model has returned
             with self.coverage.entered():
                 return self(func, *args, **kwargs)

@@ -38,6 +38,7 @@ from aule_kernels.backends.triton.card import stand_in
 from aule_kernels.core import errors, settings
 from aule_kernels.dispatch import cache, kv_cache, prologue, routes, routing
 from aule_kernels.dispatch.trials import check, compiling, kv_cache_check, postponed, race
+from aule_kernels.integrations.diffusers import fusion
 
 # Seeded, so that a failure repeats. Each test sets its own number of examples.
 hypothesis.settings.register_profile(
@@ -63,7 +64,7 @@ def is_sampled(item):
         return False
     given = getattr(getattr(item, "callspec", None), "params", {})
     target, dtype = given.get("target"), given.get("dtype")
-    if not (target and target.slow):
+    if not getattr(target, "slow", False):
         return True
     if target.kernel.name == "matrix":  # in fp16 only, and a wide head takes up to minutes to compile
         return given.get("head_dim", 0) <= 80
@@ -94,6 +95,7 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     kv_cache._routes.clear()
     prologue._routes.clear()
     prologue._checked.clear()
+    fusion._kinds.clear()
     routing._failures.clear()
     errors._said.clear()
     settings.environment.cache_clear()

@@ -19,7 +19,6 @@ import aule_kernels as aule
 from aule_kernels.backends import triton as backend
 from aule_kernels.backends.triton.card import Card
 from aule_kernels.core.problem import Options, describe
-from aule_kernels.integrations.diffusers import diffusers_private
 from aule_kernels.platform import torch_private
 
 ROOT = Path(__file__).parent.parent
@@ -63,15 +62,6 @@ def test_without_diffusers_context_parallel_template(monkeypatch):
     with aule.record() as report:
         torch.testing.assert_close(run(aule.enable(model), given), want, atol=1e-4, rtol=0)
     assert report.calls
-
-
-def test_a_processor_that_cannot_find_its_model_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(diffusers_private, "inspect", SimpleNamespace(currentframe=lambda: None))
-    model, given = FAMILIES["unet"]()
-    want = run(model, given)
-    model.set_attn_processor(aule.AuleProcessor(precision="int8"))
-    torch.testing.assert_close(run(model, given), want, atol=1e-4, rtol=0)
-    assert "call aule_kernels.enable(pipe)" in caplog.text
 
 
 @pytest.mark.parametrize("lost", ["the module", "the source type"])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aule_kernels.api.arrays import as_tensor
 from aule_kernels.core.errors import InputError
-from aule_kernels.core.problem import Options, Tensors, check_call
+from aule_kernels.core.problem import Options, Tensors, check_call, dense_like
 from aule_kernels.core.prologue import NotFused, Recipe, Stream
 from aule_kernels.core.rotary import check_tables, rotate
 from aule_kernels.core.scope import current_scope
@@ -43,7 +43,8 @@ def _rotated(rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if not torch.compiler.is_compiling() and prologue.may_fuse(rows.device, current_scope().settings(), rows, cos, sin):
         with contextlib.suppress(NotFused):
             stream = Stream(rows.transpose(1, 2), cos=cos[None, :, None], sin=sin[None, :, None])
-            return prologue.fused_prologue([stream], [Recipe(interleaved=False)]).transpose(1, 2)
+            out = dense_like(rows, rows.shape).transpose(1, 2)
+            return prologue.fused_prologue([stream], [Recipe(interleaved=False)], out).transpose(1, 2)
     return rotate(rows, cos, sin, interleaved=False)
 
 

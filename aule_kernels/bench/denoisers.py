@@ -1,5 +1,6 @@
 """Real architectures at their real sizes, with random weights, and the inputs of one step."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -121,6 +122,36 @@ def _sd35(diffusers: Any) -> Built:
     }
 
 
+def _ltx2(diffusers: Any) -> Built:
+    latent = {"num_frames": 16, "height": 16, "width": 24, "audio_num_frames": 126}
+    return diffusers.LTX2VideoTransformer3DModel(rope_type="split"), latent | {
+        "hidden_states": torch.randn(2, 16 * 16 * 24, 128),
+        "audio_hidden_states": torch.randn(2, 126, 128),
+        "encoder_hidden_states": torch.randn(2, 1024, 3840),
+        "audio_encoder_hidden_states": torch.randn(2, 1024, 3840),
+        "timestep": torch.tensor([500.0] * 2),
+    }
+
+
+def _minimax_h3(diffusers: Any) -> Built:
+    text, audio, grid = 256, 414, (37, 15, 26)
+    lengths = torch.tensor([text, audio, math.prod(grid)])
+    text_indices, audio_indices, video_indices = torch.arange(int(lengths.sum())).split(lengths.tolist())
+    in_a_row = torch.arange(text + audio)[:, None].expand(-1, 3)
+    return diffusers.MiniMaxH3Transformer3DModel(), {
+        "hidden_states": torch.randn(1, math.prod(grid), 96),
+        "audio_hidden_states": torch.randn(1, audio, 32),
+        "encoder_hidden_states": torch.randn(1, text, 5120),
+        "timestep": torch.tensor([0.5]),
+        "timestep_indices": torch.zeros(int(lengths.sum()), dtype=torch.long),
+        "token_tags": torch.tensor([1, 2, 0]).repeat_interleave(lengths),
+        "position_ids": torch.cat([in_a_row, torch.cartesian_prod(*map(torch.arange, grid))]).float(),
+        "video_indices": video_indices,
+        "audio_indices": audio_indices,
+        "text_indices": text_indices,
+    }
+
+
 # Pictures are 1024 x 1024, unless a size is given.
 MODELS: dict[str, tuple[Callable[[Any], Built], torch.dtype]] = {
     "sd15": (_sd15, torch.float16),  # 512 x 512
@@ -133,4 +164,6 @@ MODELS: dict[str, tuple[Callable[[Any], Built], torch.dtype]] = {
     "hunyuan_video": (_hunyuan_video, torch.bfloat16),  # 544p, 33 frames
     "ltx": (_ltx, torch.bfloat16),  # 2B, 480p, 161 frames
     "sd35": (_sd35, torch.bfloat16),  # Medium
+    "ltx2": (_ltx2, torch.bfloat16),  # its pipeline's defaults: 512 x 768, 121 frames, with guidance
+    "minimax_h3": (_minimax_h3, torch.bfloat16),  # 480p, 124 frames
 }

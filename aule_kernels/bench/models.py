@@ -24,6 +24,7 @@ class StepMeasurement:
     ratio: float
     calls: dict[str, int]
     difference: float  # relative L2, from stock
+    first_peak: float | None  # the first step's peak memory above the weights, over stock's
     unfused_ratio: float | None = None  # with fuse=False, where anything was fused
 
 
@@ -57,6 +58,16 @@ def _prediction(result: Any) -> torch.Tensor:
     return (torch.stack(result[0]) if isinstance(result[0], list) else result[0]).float()
 
 
+def _first_step(run: timing.Runner, device: torch.device) -> tuple[torch.Tensor, int]:
+    """Its prediction, and on a GPU the most memory that it added."""
+    if device.type != "cuda":
+        return _prediction(run()), 0
+    torch.cuda.reset_peak_memory_stats(device)
+    before, result = torch.cuda.memory_allocated(device), run()
+    peak = torch.cuda.max_memory_allocated(device) - before
+    return _prediction(result), peak
+
+
 def measure(name: str, mode: str, device: torch.device) -> StepMeasurement:
     """`mode` "compiled" compiles each repeated block, as diffusers recommends."""
     built, inputs = _build(name, device)
@@ -75,7 +86,10 @@ def measure(name: str, mode: str, device: torch.device) -> StepMeasurement:
     runners = {"aule": runner(on_aule=True), "stock": runner(on_aule=False)}
     with torch.no_grad(), torch_private.allow_recompiles(32):
         with aule.record() as report:
-            ours, theirs = (_prediction(run()) for run in runners.values())
+            torch.ones(64, 64, device=device) @ torch.ones(
+                64, 64, device=device
+            )  # cuBLAS keeps a workspace from here on
+            (ours, peak), (theirs, stock_peak) = (_first_step(run, device) for run in runners.values())
         difference = float((ours - theirs).norm() / theirs.norm())
         with aule.configure() as settings:  # random weights give approximations no structure to use
             allowed = 1 if settings.approximations else 0.05
@@ -86,6 +100,15 @@ def measure(name: str, mode: str, device: torch.device) -> StepMeasurement:
         slowest = max(timing.race(runners, device, rounds=1).values())
         times = timing.race(runners, device, rounds=max(3, min(101, round(4 / slowest))))
     ratios = {label: times["stock"] / seconds for label, seconds in times.items()}
+    first_peak = peak / stock_peak if stock_peak else None
     return StepMeasurement(
-        name, mode, times["aule"], times["stock"], ratios["aule"], report.calls, difference, ratios.get("unfused")
+        name,
+        mode,
+        times["aule"],
+        times["stock"],
+        ratios["aule"],
+        report.calls,
+        difference,
+        first_peak,
+        ratios.get("unfused"),
     )

@@ -26,7 +26,7 @@ def _against_copy(name: str, device: torch.device) -> Comparison:
     cos, sin = torch.randn(2, 1, tokens, 1, 128, device=device)[..., :: 1 if recipe.per_column else 2]
     stream = Stream(rows, rows.new_ones(128 * (heads if recipe.across_heads else 1)), None, cos, sin)
     runners: dict[str, timing.Runner] = {
-        "aule": functools.partial(prologue.fused_prologue, [stream], [recipe]),
+        "aule": functools.partial(prologue.fused_prologue, [stream], [recipe], torch.empty_like(rows)),
         "copy": rows.clone,
     }
     try:

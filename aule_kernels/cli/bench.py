@@ -61,6 +61,7 @@ _STEP_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Stock ms": lambda row: _milliseconds(row.stock_seconds),
     "Ratio": lambda row: f"{row.ratio:.2f}x",
     "Unfused": lambda row: f"{row.unfused_ratio:.2f}x" if row.unfused_ratio else "",
+    "First peak": lambda row: f"{row.first_peak:.3f}x" if row.first_peak else "",
     "Calls": lambda row: ", ".join(f"{name} {n} ({n / sum(row.calls.values()):.0%})" for name, n in row.calls.items()),
     "Difference": lambda row: f"{row.difference:.0e}",
 }

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -64,6 +64,12 @@ is_transformed: Callable[[Tensor], bool] = _find("_C._functorch.is_functorch_wra
 # Where this is true, callers look at their own tensors.
 may_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
 
+# Without it, a mode may be entered between two graphs, and torch's compiler fails if a tensor subclass then meets it.
+_frame_compiler = _find("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)
+# Without it, no operation is put off, so nothing is fused.
+_swap_contents = _find("_C._swap_tensor_impl", None)
+CAN_BECOME = _swap_contents is not None
+
 current_gpu: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = _find(
     "_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
@@ -97,8 +103,32 @@ def may_be_under_mode(class_name: str) -> bool:
 
 def may_have_forward_hooks(module: torch.nn.Module) -> bool:
     """Its own, or those for all modules. If they cannot be listed, it may."""
-    names, everywhere = ("_forward_hooks", "_forward_pre_hooks"), torch.nn.modules.module
-    return any(getattr(module, name, True) or getattr(everywhere, f"_global{name}", True) for name in names)
+    return bool(
+        getattr(module, "_forward_hooks", True) or getattr(torch.nn.modules.module, "_global_forward_hooks", True)
+    )
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Turn a tensor of a subclass into the plain tensor `other`, for all who hold it."""
+    vars(tensor).clear()
+    tensor.__class__ = Tensor
+    _swap_contents(tensor, other)
+
+
+def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
+    return vars(module).get("_modules") or dict(module.named_children())
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)`, by `module.compile()`, or by compiling its `forward`."""
+    return getattr(module, "_compiled_call_impl", None) is not None or hasattr(
+        module.forward, "_torchdynamo_orig_callable"
+    )
+
+
+def may_compile_callees() -> bool:
+    """Whether this is a piece of a compiled function that runs eagerly, between two of its graphs."""
+    return bool(_frame_compiler())
 
 
 def shortcut(op: Any, run: Callable[..., Any]) -> None:

@@ -160,9 +160,11 @@ def prologue_programs():
         wide, pairs = rows[0, 0].flatten(), rows[..., :48:2]
         cases += [(Stream(rows.half(), wide, wide, pairs, pairs), Recipe(1e-6, True, True, interleaved=False))]
         cases += [(Stream(rows[..., :80], cos=pairs, sin=pairs), Recipe()), (Stream(rows), Recipe(1e-6))]
+        cases += [
+            (Stream(rows, None, None, *[pairs] * 4), Recipe(interleaved=each, signs=(1, 1))) for each in (False, True)
+        ]
     for stream, recipe in cases:
-        strides = stream.rows.transpose(1, 2).stride()
-        yield f"prologue {recipe}", torch.float32, prologue_plan.make_program(stream, recipe, strides, 0, card)
+        yield f"prologue {recipe}", torch.float32, prologue_plan.make_program(stream, recipe, stream.rows, 0, card)
 
 
 results = []

@@ -7,10 +7,10 @@ import inspect
 import re
 from pathlib import Path
 
-import diffusers
+import diffusers.models.transformers
 import torch
 from torch import arange, ones, randn, zeros
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def _each(value, names):
@@ -414,3 +414,10 @@ def build(name, **sizes):
 
 def run(model, inputs):
     return torch.cat([each.flatten() for each in tree_leaves(model(**inputs)) if torch.is_tensor(each)])
+
+
+def moved(model, inputs, device, dtype):
+    def move(tensor):
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    return model.to(device).to(dtype), tree_map_only(torch.Tensor, move, inputs)

@@ -10,6 +10,7 @@ from torch.backends import cuda
 from torch.overrides import TorchFunctionMode
 
 from aule_kernels.platform import forks
+from aule_kernels.platform.modes import unpatched
 
 # Without it, one thread would put back what another had set.
 _lock = forks.lock(reentrant=True)
@@ -53,7 +54,7 @@ class _SdpaWithoutCudnn(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_sdpa = getattr(func, "__name__", "") == "scaled_dot_product_attention"
         with without_cudnn() if is_sdpa else contextlib.nullcontext():
-            return func(*args, **(kwargs or {}))
+            return unpatched(func)(*args, **(kwargs or {}))
 
 
 def sound_gradients(*given: Tensor | None) -> contextlib.AbstractContextManager[object]:

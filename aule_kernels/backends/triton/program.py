@@ -5,10 +5,12 @@ specialises on values, so that a new length can mean a new compile. Here lengths
 and the same description compiles for any card, present or not.
 """
 
+import contextlib
 import dataclasses
 import functools
+import gc
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -57,6 +59,19 @@ class _Fields:
         if name not in dir(self.__dict__.get("_config")) or name.startswith("_"):
             raise AttributeError(name)
         return tl.constexpr(getattr(self._config, name))
+
+
+@contextlib.contextmanager
+def _collecting_once() -> Iterator[None]:
+    """The interpreter leaves its tensors in reference cycles, where they would count towards a model's peak memory."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
 
 
 def target_of(card: Card) -> GPUTarget:
@@ -144,7 +159,7 @@ class Program:
 
     def _interpret(self, **given: Any) -> None:
         # The interpreter patches triton.language while it runs, and computes with NumPy.
-        with _interpreter_lock, np.errstate(all="ignore"):
+        with _interpreter_lock, np.errstate(all="ignore"), _collecting_once():
             self.kernel[(self.blocks,)](*launch.positional(self.ordered)(given))
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from aule_kernels.core.errors import InputError, UnsupportedError, say_once
 from aule_kernels.core.settings import Layer, Role, make_layer, with_role
 from aule_kernels.integrations.diffusers import diffusers_private
-from aule_kernels.integrations.diffusers.routes import ATTENTION_NAMES, names_used, run_watched
+from aule_kernels.integrations.diffusers.routes import ATTENTION_NAMES, may_enter_a_mode, names_used, run_watched
 from aule_kernels.integrations.diffusers.steps import remove_saved_hooks
 from aule_kernels.integrations.diffusers.twins import original_of, twin_of
 
@@ -133,7 +133,7 @@ class _RoutedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward, arguments = (self.inner, args) if self.inner else (type(self.module).forward, (self.module, *args))
-        if self.layer is None:
+        if self.layer is None or not may_enter_a_mode(self.module, *args):
             return forward(*arguments, **kwargs)
         return run_watched(type(self.module).__name__, self.layer, forward, *arguments, **kwargs)
 

@@ -10,8 +10,9 @@ import torch
 from aule_kernels.core.errors import InputError
 from aule_kernels.core.settings import Layer, with_role
 from aule_kernels.integrations.diffusers.diffusers_private import scores_may_be_skipped
-from aule_kernels.integrations.diffusers.fusion import Fusion
-from aule_kernels.integrations.diffusers.routes import rebound, run_watched
+from aule_kernels.integrations.diffusers.fusion import norms_to_fuse, run_fused
+from aule_kernels.integrations.diffusers.fusion.blank import as_one_operation
+from aule_kernels.integrations.diffusers.routes import Rebound, may_enter_a_mode, rebound, run_watched
 
 _ORIGINAL = "_aule_original"
 
@@ -28,27 +29,41 @@ class _Signature(inspect.Signature):
         return self._by_name
 
 
+def _process(owner: Any, layer: Layer, stock: object, fast: Rebound | None, /, *args: Any, **kwargs: Any) -> Any:
+    """`args` start with the processor."""
+    is_current = fast is not None and owner.__call__ is stock and fast.is_current()
+    if is_current and fast and fast.is_complete:
+        return fast.call(*args, **kwargs)
+    if may_enter_a_mode(*args):
+        return run_watched(owner.__name__, layer, owner.__call__, *args, **kwargs)
+    return (fast.call if is_current and fast else owner.__call__)(*args, **kwargs)
+
+
 @functools.cache
 def _twin_class(owner: type, layer: Layer) -> type:
     @functools.wraps(owner.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         # No closure: before 2.9, torch's compiler would look for it through `__class__`, which is the owner.
-        owner, layer, stock, fast, fusion = self._aule_routes
+        owner, layer, stock, fast, for_fusion = self._aule_routes
         if scores_may_be_skipped():
             return owner.__call__(self, *args, **kwargs)
-        may_fuse = fusion is not None and not torch.compiler.is_compiling()
-        if may_fuse and (fused := fusion.attempt(self, args, kwargs)) is not None:
-            return fused
-        if fast is not None and owner.__call__ is stock and fast.is_current():
-            return fast.call(self, *args, **kwargs)
-        return run_watched(owner.__name__, layer, owner.__call__, self, *args, **kwargs)
+        if torch.compiler.is_compiling() or not (norms := norms_to_fuse(layer, args, kwargs)):
+            return _process(owner, layer, stock, fast, self, *args, **kwargs)
+        is_stock = fast is not None and fast.is_complete and owner.__call__ is stock and fast.is_current()
+        code = (
+            (owner.__call__, *(id(home.get(name)) for home, name, _ in fast.copied))
+            if fast and not is_stock
+            else owner.__call__
+        )
+        process = functools.partial(_process, owner, layer, stock, for_fusion, self)
+        return run_fused(process, code, is_stock, norms, args, kwargs)
 
     # diffusers drops every keyword that this signature lacks, and reads it anew on each call.
     call.__signature__ = _Signature.from_callable(owner.__call__)  # type: ignore[attr-defined]
     members = {
         "__slots__": (_ORIGINAL,),
         "__call__": call,
-        "_aule_routes": (owner, layer, owner.__call__, rebound(owner, layer), Fusion.of(owner, layer)),
+        "_aule_routes": (owner, layer, owner.__call__, rebound(owner, layer), rebound(owner, layer, as_one_operation)),
         # diffusers looks processors up by their exact class, and makes new ones from it.
         "__class__": property(lambda self: owner),
         "__reduce_ex__": lambda self, protocol: (twin_of, (original_of(self), layer)),

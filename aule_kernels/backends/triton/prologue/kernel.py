@@ -36,19 +36,32 @@ def _load_for_chunks(Base, head_stride, offsets, wanted, BY_HEAD: tl.constexpr, 
 
 
 @triton.jit
-def _load_angles(Table, layout, is_rotated, C: tl.constexpr):
-    """The cosine or sine of each column."""
-    if C.interleaved and not C.per_column:  # neighbours share an entry, and one thread has both
-        pairs, tiles = tl.arange(0, C.depth // 2)[None, :], ()
-        halves = _load_for_chunks(
-            Table, layout.head, pairs * layout.column, (pairs < C.pairs) & is_rotated, C.angles_by_head, C
+def _load_entries(Table, layout, batch, token, entries, wanted, C: tl.constexpr):
+    Entries = _token(Table, layout, batch, token)
+    return _load_for_chunks(Entries, layout.head, entries * layout.column, wanted, C.angles_by_head, C)
+
+
+@triton.jit
+def _load_angles(Table, layout, Second, second_layout, batch, token, C: tl.constexpr):
+    """The cosine or sine of each column. `Second` has those of each pair's second column, if they differ."""
+    columns, tiles = tl.arange(0, C.depth)[None, :], ()
+    if C.per_column or (Second is None and not C.interleaved):
+        entries = columns if C.per_column else columns % C.pairs
+        tiles = _load_entries(Table, layout, batch, token, entries, columns < 2 * C.pairs, C)
+    elif C.interleaved:  # one thread has both columns of a pair
+        pairs = tl.arange(0, C.depth // 2)[None, :]
+        firsts = _load_entries(Table, layout, batch, token, pairs, pairs < C.pairs, C)
+        seconds = (
+            firsts if Second is None else _load_entries(Second, second_layout, batch, token, pairs, pairs < C.pairs, C)
         )
         for i in tl.static_range(C.chunks):
-            tiles = tiles + (tl.interleave(halves[i], halves[i]),)
+            tiles = tiles + (tl.interleave(firsts[i], seconds[i]),)
     else:
-        columns = tl.arange(0, C.depth)[None, :]
-        entries, turns = columns if C.per_column else columns % C.pairs, (columns < 2 * C.pairs) & is_rotated
-        tiles = _load_for_chunks(Table, layout.head, entries * layout.column, turns, C.angles_by_head, C)
+        is_second = (columns >= C.pairs) & (columns < 2 * C.pairs)
+        firsts = _load_entries(Table, layout, batch, token, columns, columns < C.pairs, C)
+        seconds = _load_entries(Second, second_layout, batch, token, columns % C.pairs, is_second, C)
+        for i in tl.static_range(C.chunks):
+            tiles = tiles + (firsts[i] + seconds[i],)
     return tiles
 
 
@@ -99,19 +112,17 @@ def _normalised(chunks, centres, scales, stream, columns, C: tl.constexpr):
 
 
 @triton.jit
-def normalise_and_rotate(stream, Out, rows_layout, cos_layout, sin_layout, out_layout, shape, eps, C: tl.constexpr):
+def normalise_and_rotate(stream, layouts, Out, out_layout, shape, eps, C: tl.constexpr):
     batch, token = tl.program_id(0) // shape.tokens, tl.program_id(0) % shape.tokens
-    Rows, columns = _token(stream.rows, rows_layout, batch, token), tl.arange(0, C.depth)[None, :]
+    Rows, columns = _token(stream.rows, layouts.rows, batch, token), tl.arange(0, C.depth)[None, :]
     inside = columns < C.head_dim
-    chunks = _load_for_chunks(Rows, rows_layout.head, columns * rows_layout.column, inside, True, C)
+    chunks = _load_for_chunks(Rows, layouts.rows.head, columns * layouts.rows.column, inside, True, C)
     if C.pairs:
-        is_rotated = token < shape.rotated_tokens
-        turns = (columns < 2 * C.pairs) & is_rotated
-        cos = _load_angles(_token(stream.cos, cos_layout, batch, token), cos_layout, is_rotated, C)
-        sin = _load_angles(_token(stream.sin, sin_layout, batch, token), sin_layout, is_rotated, C)
+        cos = _load_angles(stream.cos, layouts.cos, stream.second_cos, layouts.second_cos, batch, token, C)
+        sin = _load_angles(stream.sin, layouts.sin, stream.second_sin, layouts.second_sin, batch, token, C)
         if not C.interleaved:  # another thread has the partner, and the cache is cheaper than an exchange
             partner = columns % C.pairs + tl.where(columns >= C.pairs, 0, C.pairs)
-            partners = _load_for_chunks(Rows, rows_layout.head, partner * rows_layout.column, inside, True, C)
+            partners = _load_for_chunks(Rows, layouts.rows.head, partner * layouts.rows.column, inside, True, C)
 
     if C.normalised:
         centres, scales = _statistics(chunks, columns, eps, C)
@@ -125,10 +136,10 @@ def normalise_and_rotate(stream, Out, rows_layout, cos_layout, sin_layout, out_l
         if C.pairs:
             if C.interleaved:  # a thread holds both columns of a pair
                 even, odd = tl.split(x.reshape(C.chunk_heads, C.depth // 2, 2))
-                turned = tl.join(-odd, even).reshape(C.chunk_heads, C.depth)
+                turned = tl.join(odd * C.first_sign, even * C.second_sign).reshape(C.chunk_heads, C.depth)
             else:
-                turned = tl.where(columns >= C.pairs, partners[i], -partners[i])
-            x = tl.where(turns, tl.fma(x, cos[i], turned * sin[i]), x)
+                turned = partners[i] * tl.where(columns >= C.pairs, C.second_sign, C.first_sign)
+            x = tl.where(columns < 2 * C.pairs, tl.fma(x, cos[i], turned * sin[i]), x)
         tl.store(
             Out + heads * out_layout.head + columns, narrow(x, Out.dtype.element_ty, C), inside & (heads < C.heads)
         )

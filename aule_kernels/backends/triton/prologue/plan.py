@@ -10,11 +10,9 @@ from torch import Tensor
 
 from aule_kernels.backends.triton.arguments import Constant, Layout, Pointer, layout
 from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.memory import allocator
 from aule_kernels.backends.triton.portable.plan import padded
 from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.backends.triton.prologue import kernel
-from aule_kernels.core.problem import Strides, strides_like
 from aule_kernels.core.prologue import NotFused, Recipe, Stream
 
 MAX_TILE = 2**14
@@ -36,13 +34,14 @@ class Config:
     pairs: int
     interleaved: bool
     per_column: bool
+    first_sign: int
+    second_sign: int
     angles_by_head: bool
     emulate_bfloat16: bool
 
 
 class Shape(NamedTuple):
     tokens: int
-    rotated_tokens: int
     first_token: int  # in the joint sequence
 
 
@@ -55,8 +54,7 @@ def _layout(tensor: Tensor | None) -> Layout | None:
     return layout((batch, head, token, column), tensor.dtype)
 
 
-def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_token: int, card: Card) -> Program:
-    """`out_strides` are over (batch, heads, tokens, head_dim)."""
+def make_program(stream: Stream, recipe: Recipe, out: Tensor, first_token: int, card: Card) -> Program:
     batch, tokens, heads, head_dim = stream.rows.shape
     depth = padded(head_dim)
     if heads * depth > MAX_TILE:
@@ -74,6 +72,8 @@ def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_tok
         pairs=recipe.pairs(stream),
         interleaved=recipe.interleaved,
         per_column=recipe.per_column,
+        first_sign=recipe.signs[0],
+        second_sign=recipe.signs[1],
         angles_by_head=stream.cos is not None and stream.cos.shape[2] > 1,
         emulate_bfloat16=card.is_interpreter,
     )
@@ -81,10 +81,10 @@ def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_tok
         "stream": Stream._make(
             None if each is None else Pointer(each.dtype, each.data_ptr() % 16 == 0) for each in stream
         ),
-        "Out": Pointer(stream.rows.dtype),
-        **{f"{name}_layout": _layout(getattr(stream, name)) for name in ("rows", "cos", "sin")},
-        "out_layout": layout(out_strides, stream.rows.dtype),
-        "shape": Shape(tokens, 0 if stream.cos is None else stream.cos.shape[1], first_token),
+        "layouts": Stream._make(_layout(each) if each is not None and each.ndim == 4 else None for each in stream),
+        "Out": Pointer(out.dtype, out.data_ptr() % 16 == 0),
+        "out_layout": _layout(out),
+        "shape": Shape(tokens, first_token),
         "eps": float(recipe.eps or 0),
         "C": Constant(config),
     }
@@ -92,24 +92,18 @@ def make_program(stream: Stream, recipe: Recipe, out_strides: Strides, first_tok
     return Program(kernel.normalise_and_rotate, batch * tokens, arguments, {"num_warps": warps})
 
 
-def prepare(streams: Sequence[Stream], recipes: Sequence[Recipe], card: Card) -> Callable[[Sequence[Stream]], Tensor]:
-    """The result is laid out in the first stream's order, by token or by head."""
-    rows = streams[0].rows
-    batch, _, heads, head_dim = rows.shape
-    *starts, tokens = itertools.accumulate((stream.rows.shape[1] for stream in streams), initial=0)
-    strides = strides_like(rows.transpose(1, 2).stride(), (batch, heads, tokens, head_dim))
+def prepare(
+    streams: Sequence[Stream], recipes: Sequence[Recipe], out: Tensor, card: Card
+) -> Callable[[Sequence[Stream], Tensor], None]:
+    starts = itertools.accumulate((stream.rows.shape[1] for stream in streams), initial=0)
     programs = [
-        make_program(stream, recipe, strides, start, card)
-        for stream, recipe, start in zip(streams, recipes, starts, strict=True)
+        make_program(stream, recipe, out, start, card)
+        for stream, recipe, start in zip(streams, recipes, starts, strict=False)
     ]
-    launches = load_all(card, rows.device, *programs)
-    by_token = (strides[0], strides[2], strides[1], 1)
-    new_out = allocator(rows.device, rows.dtype, (batch, tokens, heads, head_dim), by_token)
+    launches = load_all(card, out.device, *programs)
 
-    def run(streams: Sequence[Stream]) -> Tensor:
-        out = new_out()
+    def run(streams: Sequence[Stream], out: Tensor) -> None:
         for launch, stream in zip(launches, streams, strict=True):
             launch(stream=stream, Out=out)
-        return out
 
     return run
