@@ -46,7 +46,7 @@ class Timing:
             self.ours = min(self.ours, seconds)
             self.replaced = self.ours if self.served_by == "host" else self.replaced
             self.samples_left = 0 if self.replaced > ENOUGH_SECONDS else self.samples_left - 1
-        elif not any("still compiling" in reason for reason in report.fallbacks):
+        elif not any("still compiling" in reason or "too busy" in reason for reason in report.fallbacks):
             self.served_by = next(iter(report.calls), "host")
         return out
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -331,10 +332,24 @@ def test_every_tile_stops_at_the_last_key(monkeypatch):
 
 @pytest.mark.parametrize("case", wrong_indices.CASES)
 def test_wrong_indices_on_the_gpu_fail_loudly_without_a_wait(case):
-    done = subprocess.run([sys.executable, wrong_indices.__file__, case], capture_output=True, text=True)
+    command, root = [sys.executable, "-m", "tests.support.wrong_indices", case], Path(__file__).parent.parent
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert "expecting" in done.stdout, done.stderr
     (words,) = re.findall("expecting (.*)", done.stdout)
-    assert done.returncode and "device-side assert" in done.stderr and "synchronizing" not in done.stderr
+    assert done.returncode and "device-side assert" in done.stderr, done.stderr
+    assert "called a synchronizing" not in done.stderr and "kernel failed" not in done.stderr, done.stderr
     assert re.search(f"Aule: .*{words}", done.stdout + done.stderr), done.stderr
+
+
+@pytest.mark.parametrize("case", ["full", "missing page", "shared slot"])
+def test_wrong_indices_in_a_first_call_raise_an_error_that_can_be_caught(case, monkeypatch):
+    monkeypatch.setattr("aule_kernels.dispatch.kv_cache._routes", {})
+    right, wrong, _ = wrong_indices.CASES[case]()
+    torch.cuda.synchronize()
+    for _ in range(2):
+        with pytest.raises(aule.InputError, match=r"room for|names -1|slot"):
+            wrong()
+    assert right().isfinite().all()
 
 
 @pytest.mark.parametrize("way", ["host", "subclass"])

@@ -78,9 +78,9 @@ def raise_hidden_interrupt(error: Exception) -> None:
 
 
 def raise_if_blameless(error: Exception) -> None:
-    """Lets through what is no failure of a kernel: an interrupt, and running out of memory, which hosts act on."""
+    """Lets through what is no failure of a kernel: an interrupt, a wrong index, and running out of memory."""
     raise_hidden_interrupt(error)
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) or "device-side assert" in str(error):
         raise error
 
 

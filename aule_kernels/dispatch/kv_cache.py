@@ -62,13 +62,21 @@ def _plan(call: CacheTensors, options: CacheOptions, settings: Settings) -> _InP
     return None
 
 
+def _is_idle(device: torch.device) -> bool:
+    """As it is after a compile. Its tensors can then be read without a wait."""
+    return device.type == "cuda" and not is_capturing(device) and torch.cuda.current_stream(device).query()
+
+
 def _run(call: CacheTensors, options: CacheOptions) -> Result:
     scope = current_scope()
     key = (*map(layout_of, call), options, scope.hosted, scope.configured)
     try:
         route = _routes[key]
     except KeyError:
-        route = keep(_routes, key, _plan(call, options, scope.settings()))
+        route = _plan(call, options, scope.settings())
+        if route and _is_idle(call.q.device):  # an error can be caught, unlike the kernel's assertion
+            find_spans(call, options)
+        keep(_routes, key, route)
     if route is None:
         return attend_by_sequence(call, options, dispatch)
     if not call.q.is_cuda:  # here it takes no synchronisation

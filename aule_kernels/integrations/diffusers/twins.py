@@ -49,14 +49,11 @@ def _twin_class(owner: type, layer: Layer) -> type:
             return owner.__call__(self, *args, **kwargs)
         if torch.compiler.is_compiling() or not (norms := norms_to_fuse(layer, args, kwargs)):
             return _process(owner, layer, stock, fast, self, *args, **kwargs)
-        is_stock = fast is not None and fast.is_complete and owner.__call__ is stock and fast.is_current()
-        code = (
-            (owner.__call__, *(id(home.get(name)) for home, name, _ in fast.copied))
-            if fast and not is_stock
-            else owner.__call__
-        )
+        if fast is not None and fast.is_complete and owner.__call__ is stock and fast.is_current():
+            return run_fused(functools.partial(for_fusion.call, self), stock, True, norms, args, kwargs)
+        code = (owner.__call__, *(id(home.get(name)) for home, name, _ in (fast.copied if fast else ())))
         process = functools.partial(_process, owner, layer, stock, for_fusion, self)
-        return run_fused(process, code, is_stock, norms, args, kwargs)
+        return run_fused(process, code, False, norms, args, kwargs)
 
     # diffusers drops every keyword that this signature lacks, and reads it anew on each call.
     call.__signature__ = _Signature.from_callable(owner.__call__)  # type: ignore[attr-defined]
