@@ -18,8 +18,8 @@ from aule_kernels.api.arguments import check_rank, make_options, make_tensors, w
 from aule_kernels.api.arrays import as_tensor
 from aule_kernels.core.errors import InputError, UnsupportedError
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, check_indices_on_cpu, check_length
+from aule_kernels.dispatch.graph.ops import attend, in_graph
 from aule_kernels.dispatch.kv_cache import attend_to_cache
-from aule_kernels.dispatch.ops import attend, in_graph
 
 __all__ = [
     "flash_attn_func",

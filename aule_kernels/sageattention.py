@@ -13,7 +13,7 @@ from aule_kernels.api.arguments import check_rank, make_options, make_tensors, w
 from aule_kernels.core.errors import InputError, UnsupportedError
 from aule_kernels.core.problem import UNBOUNDED, Options
 from aule_kernels.core.settings import make_layer
-from aule_kernels.dispatch.ops import attend
+from aule_kernels.dispatch.graph.ops import attend
 
 __all__ = [
     "sageattn",

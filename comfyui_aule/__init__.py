@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from comfyui_aule.compare import AuleAttentionCompare
-from comfyui_aule.controlnet import AuleControlNetPatch
-from comfyui_aule.hooks import join
-from comfyui_aule.patch import AuleAttentionPatch
-from comfyui_aule.report import AuleAttentionReport
-from comfyui_aule.vae import AuleVAEPatch
+from comfyui_aule.nodes.compare import AuleAttentionCompare
+from comfyui_aule.nodes.controlnet import AuleControlNetPatch
+from comfyui_aule.nodes.patch import AuleAttentionPatch
+from comfyui_aule.nodes.report import AuleAttentionReport
+from comfyui_aule.nodes.vae import AuleVAEPatch
+from comfyui_aule.takeover.hooks import join
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "join"]
 

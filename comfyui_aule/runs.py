@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import aule_kernels as aule
-from comfyui_aule.gain import Timing
+from comfyui_aule.results.gain import Timing
 
 log = logging.getLogger("aule_kernels")
 

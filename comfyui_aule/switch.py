@@ -8,10 +8,11 @@ import comfy.model_management
 import comfy.sd
 
 import aule_kernels as aule
-from comfyui_aule import model, runs, toggles
-from comfyui_aule.coverage import Coverage
-from comfyui_aule.vae import rerouting_layers
-from comfyui_aule.widgets import EXACT
+from comfyui_aule import runs, toggles
+from comfyui_aule.nodes.vae import rerouting_layers
+from comfyui_aule.nodes.widgets import EXACT
+from comfyui_aule.takeover import model
+from comfyui_aule.takeover.coverage import Coverage
 
 OWNER = runs.Owner('The setting "Use Aule for every workflow"')
 

@@ -118,7 +118,8 @@ def sample(patcher: Any, model: Model) -> Sampled:
 
 def compare(name: str) -> None:
     import aule_kernels as aule
-    from comfyui_aule import patch, switch
+    from comfyui_aule import switch
+    from comfyui_aule.nodes import patch
 
     model = MODELS[name]
     stock = build(model)

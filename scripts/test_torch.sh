@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 version=${1:?Name a release of torch, such as 2.8.0}
 shift
-[ $# -gt 0 ] || set -- tests/test_one_graph.py tests/test_diffusers.py tests/test_transformers.py -k one_graph
+[ $# -gt 0 ] || set -- tests/dispatch/test_one_graph.py tests/integrations/test_diffusers.py tests/integrations/test_transformers.py -k one_graph
 folder=.cache/torch-$version
 [ -d "$folder" ] || "${PYTHON:-python3}" -m venv "$folder"
 bin=$folder/bin

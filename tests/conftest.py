@@ -34,9 +34,9 @@ for name in [
 
 import hypothesis
 
-from aule_kernels.backends.triton.card import stand_in
+from aule_kernels.backends.triton.runtime.card import stand_in
 from aule_kernels.core import errors, settings
-from aule_kernels.dispatch import cache, kv_cache, prologue, routes, routing
+from aule_kernels.dispatch import cache, hot_path, kv_cache, prologue, routing
 from aule_kernels.dispatch.trials import check, compiling, kv_cache_check, postponed, race
 from aule_kernels.integrations.diffusers import fusion
 
@@ -91,7 +91,7 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     compiling._jobs.clear()
     cache._known.clear()
     postponed._retries.clear()
-    routes.forget_routes()
+    hot_path.forget_routes()
     kv_cache._routes.clear()
     prologue._routes.clear()
     prologue._checked.clear()

@@ -16,7 +16,7 @@ from aule_kernels.core.problem import Options, describe, needs_grad
 from aule_kernels.core.scope import current_scope
 from aule_kernels.core.settings import NO_LAYER
 from aule_kernels.dispatch import routing, trials
-from aule_kernels.dispatch.ops import attend
+from aule_kernels.dispatch.graph.ops import attend
 
 Array = Tensor | NDArray[Any]
 

@@ -13,8 +13,8 @@ from aule_kernels.core.report import Call
 from aule_kernels.core.scope import count, current_scope, entered
 from aule_kernels.core.settings import Settings, insisting_on, make_layer, with_role
 from aule_kernels.dispatch import gate
-from aule_kernels.dispatch.ops import attend, attend_past_gate, in_graph
-from aule_kernels.dispatch.routes import dispatch
+from aule_kernels.dispatch.graph.ops import attend, attend_past_gate, in_graph
+from aule_kernels.dispatch.hot_path import dispatch
 from aule_kernels.dispatch.trials import HostAttention, Replaced
 
 # By `may_quantise`, and then by `fp32_scores`.

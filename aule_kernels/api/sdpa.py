@@ -19,7 +19,7 @@ from aule_kernels.core.errors import InputError
 from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.settings import Layer
 from aule_kernels.dispatch.gate import count_passed_on, objection
-from aule_kernels.dispatch.ops import attend_past_gate
+from aule_kernels.dispatch.graph.ops import attend_past_gate
 from aule_kernels.platform import forks
 from aule_kernels.platform.torch_private import may_autocast, stock_sdpa
 

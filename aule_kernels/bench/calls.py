@@ -15,7 +15,7 @@ from aule_kernels.bench.workloads import Workload
 from aule_kernels.core import tolerance
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Options, Tensors
-from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.reference import reference_attention
 from aule_kernels.platform.torch_private import stock_sdpa
 
 CHECKED_ROWS = 64
@@ -54,12 +54,12 @@ def checked_error(out: Tensor, tensors: Tensors, exact: bool = True) -> float:
     for end in (slice(1), slice(-1, None)):
         query, key, value = (tensor[end, end].cpu() for tensor in (tensors.query[:, :, rows], *tensors[1:3]))
         sample = Tensors(query, key, value, None if tensors.mask is None else tensors.mask[end].cpu())
-        got, want = out[end, end, rows].cpu(), plain_attention(sample, Options())[0]
+        got, want = out[end, end, rows].cpu(), reference_attention(sample, Options())[0]
         error = tolerance.largest_error(got, want)
         if out.dtype == torch.float32:
             allowed = tolerance.fp32_limit(sample, Options())
         else:
-            allowed = torch.tensor(tolerance.half_limit(want, plain_attention(sample, Options(), out.dtype)[0]))
+            allowed = torch.tensor(tolerance.half_limit(want, reference_attention(sample, Options(), out.dtype)[0]))
         if exact and not ((got - want).abs() <= allowed).all():
             raise UnsupportedError(f"Wrong result: the error is {error:.1e}, and {allowed.min():.1e} is allowed.")
         errors.append(error)

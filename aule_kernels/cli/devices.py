@@ -2,7 +2,7 @@
 
 import torch
 
-from aule_kernels.backends.triton.card import stand_in
+from aule_kernels.backends.triton.runtime.card import stand_in
 from aule_kernels.core.errors import InputError
 from aule_kernels.platform.system import device_name
 

@@ -7,7 +7,7 @@ import json
 import platform
 
 import aule_kernels as aule
-from aule_kernels.backends.triton.card import stand_in
+from aule_kernels.backends.triton.runtime.card import stand_in
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.dispatch import cache
 from aule_kernels.dispatch.trials.check import FAILED

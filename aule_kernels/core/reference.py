@@ -9,7 +9,7 @@ from aule_kernels.core import dropout
 from aule_kernels.core.problem import UNBOUNDED, Options, Tensors
 
 
-def plain_attention(
+def reference_attention(
     tensors: Tensors, options: Options, dtype: torch.dtype = torch.float64, first_entry: int = 0
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, with every step rounded to `dtype`. Differentiable."""
@@ -54,6 +54,6 @@ def _packed(tensors: Tensors, options: Options, dtype: torch.dtype) -> tuple[Ten
     results = []
     for entry, parts in enumerate(zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True)):
         own_slopes = None if slopes is None or not keys[entry] else slopes.expand(len(keys) - 1, query.shape[1])[entry]
-        results.append(plain_attention(Tensors(*parts, slopes=own_slopes, seed=seed), options, dtype, entry))
+        results.append(reference_attention(Tensors(*parts, slopes=own_slopes, seed=seed), options, dtype, entry))
     outs, lses = zip(*results, strict=True)
     return torch.cat(outs, 2), torch.cat(lses, 2)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from aule_kernels.core import dropout
 from aule_kernels.core.problem import Options, Tensors
-from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.reference import reference_attention
 
 # Set once: torch's own fused kernels stay under it on every seed, and tf32 products do not.
 FP32_MULTIPLE = 8
@@ -63,7 +63,7 @@ def fp32_gradient_limits(tensors: Tensors, options: Options, out_grad: Tensor, l
     def worst_key(row_errors: Tensor) -> Tensor:
         """A key gathers the errors of the rows that attend to it, by weight. That sum is a value's gradient."""
         value = torch.zeros_like(tensors.value[..., :1], dtype=torch.float64, requires_grad=True)
-        out, _ = plain_attention(tensors._replace(value=value, seed=None), options)
+        out, _ = reference_attention(tensors._replace(value=value, seed=None), options)
         return row_errors.new_tensor(largest(torch.autograd.grad(out, value, row_errors)[0]))
 
     sharers = 1 if tensors.mask is None else out_grad.shape[:3].numel() / max(tensors.mask.shape[:-1].numel(), 1)

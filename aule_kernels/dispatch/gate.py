@@ -13,7 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from aule_kernels.backends.base import Result
 from aule_kernels.core.problem import Options, Tensors, check_call
-from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.reference import reference_attention
 from aule_kernels.core.report import Call
 from aule_kernels.core.scope import count
 from aule_kernels.platform.torch_private import (
@@ -89,6 +89,6 @@ def count_passed_on(backend: str, kernel: str, reason: str) -> None:
 def in_plain_torch(tensors: Tensors, options: Options, reason: str) -> Result:
     """For an entry point that replaced nothing. It builds the whole score matrix."""
     check_call(tensors, options)
-    out, lse = plain_attention(tensors, options, torch.promote_types(tensors.query.dtype, torch.float32))
+    out, lse = reference_attention(tensors, options, torch.promote_types(tensors.query.dtype, torch.float32))
     count_passed_on("torch", "plain", reason)
     return out.to(tensors.query.dtype), lse.float()

@@ -15,9 +15,10 @@ from aule_kernels.core.problem import Options, Problem
 from aule_kernels.core.report import Call
 from aule_kernels.core.scope import count, current_scope
 from aule_kernels.core.settings import Settings
-from aule_kernels.dispatch import autograd, gate, routing
-from aule_kernels.dispatch.ops import OPTIONS_SCHEMA, attend, in_graph
-from aule_kernels.dispatch.routes import dispatch, is_capturing, keep, layout_of
+from aule_kernels.dispatch import gate, routing
+from aule_kernels.dispatch.graph import autograd
+from aule_kernels.dispatch.graph.ops import OPTIONS_SCHEMA, attend, in_graph
+from aule_kernels.dispatch.hot_path import dispatch, is_capturing, keep, layout_of
 from aule_kernels.dispatch.trials import kv_cache_check
 
 

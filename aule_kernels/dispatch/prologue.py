@@ -6,14 +6,14 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from aule_kernels.backends.triton.card import card_of
+from aule_kernels.backends.triton.runtime.card import card_of
 from aule_kernels.core.errors import raise_if_blameless, say_once, summarise
 from aule_kernels.core.problem import HALF_DTYPES
 from aule_kernels.core.prologue import NotFused, Recipe, Stream, are_alike, check_stream, plain_prologue
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import gate, routing
-from aule_kernels.dispatch.ops import in_graph
-from aule_kernels.dispatch.routes import is_capturing, keep, layout_of
+from aule_kernels.dispatch.graph.ops import in_graph
+from aule_kernels.dispatch.hot_path import is_capturing, keep, layout_of
 
 CHECKED_TOKENS = 32
 

@@ -13,7 +13,7 @@ from aule_kernels.core import dropout as dropout_hash
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.settings import Layer, make_layer
-from aule_kernels.dispatch.ops import attend
+from aule_kernels.dispatch.graph.ops import attend
 from aule_kernels.integrations import transformers_models
 
 # Keywords that change the result and that we do not implement.

@@ -13,12 +13,12 @@ import triton
 
 from aule_kernels.backends.triton import HOPPER, PORTABLE
 from aule_kernels.backends.triton.approximate import geometry, grouping, int8, sparse
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.kv_cache import plan as kv_cache_plan
-from aule_kernels.backends.triton.launch import check_parameters
 from aule_kernels.backends.triton.mode import COARSE_LENGTH, Mode
 from aule_kernels.backends.triton.portable import plan
 from aule_kernels.backends.triton.prologue import plan as prologue_plan
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.launch import check_parameters
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, describe_cached
 from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.core.prologue import Recipe, Stream

@@ -17,12 +17,12 @@ from aule_kernels.backends.base import Kernel
 from aule_kernels.backends.cpu import fixed_max
 from aule_kernels.backends.torch import tiles
 from aule_kernels.backends.triton import kernels, tuning
-from aule_kernels.backends.triton.card import card_of
+from aule_kernels.backends.triton.runtime.card import card_of
 from aule_kernels.core import dropout, tolerance
 from aule_kernels.core.problem import Options, Tensors, describe, dtype_name, needs_grad
-from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.reference import reference_attention
 from aule_kernels.core.tolerance import largest_error, rounding_step
-from aule_kernels.dispatch import routes, routing
+from aule_kernels.dispatch import hot_path, routing
 from support.refusals import expected_refusals
 
 GPU = torch.cuda.is_available()
@@ -61,7 +61,7 @@ class Target:
 
     @contextlib.contextmanager
     def pinned(self, **settings):
-        routes.forget_routes()
+        hot_path.forget_routes()
         settings = {"backend": self.backend, "fallback": False, "vulkan_max_head_dim": 512} | settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(routing.BACKENDS[self.backend], "kernels", lambda *_: (self.kernel,)))
@@ -72,7 +72,7 @@ class Target:
                 recipe = fixed_max.Recipe(panels=True, base_two=True)
                 stack.enter_context(mock.patch.object(fixed_max, "_recipe", lambda: recipe))
             yield stack.enter_context(aule.configure(**settings))
-        routes.forget_routes()
+        hot_path.forget_routes()
 
     def moved(self, tensors):
         return Tensors(*(t if t is None or t.device.type == self.device else t.to(self.device) for t in tensors))
@@ -87,15 +87,15 @@ class Target:
             assert set(refusals) == expected_refusals(self.kernel, problem)
             if refusals:
                 with pytest.raises(aule.AuleError) as refusal:
-                    routes.dispatch(tensors, options)
+                    hot_path.dispatch(tensors, options)
                 assert all(reason in str(refusal.value) for reason in refusals)
             else:
                 with aule.record() as report:
-                    result = routes.dispatch(tensors, options)
+                    result = hot_path.dispatch(tensors, options)
                 assert report.kernels == ({} if problem.empty else {f"{self.backend}/{self.kernel.name}": 1})
                 return result
         with aule.configure(backend=self.backend), aule.record() as report:
-            result = routes.dispatch(tensors, options)
+            result = hot_path.dispatch(tensors, options)
         assert sum(report.calls.values()) == (not problem.empty)
         return result
 
@@ -147,10 +147,10 @@ TURING = Target("torch", torch_backend.FUSED, "cuda", turing=True)
 TARGETS = [HOPPER, PORTABLE, MATRIX, SCALAR, NUMPY, AVX512, TILES, HALF_TILES, FUSED, TURING]
 if GPU and not CARD.is_hopper:
     TARGETS.remove(HOPPER)
-# The narrow kernels run where they would race, which includes a stand-in, and in the interpreter.
-NARROW = [FP16_SUMS, FP16_SUMS_LAST][: 1 + GPU] if CARD.gains_from_fp16_sums or not GPU else []
-NARROW_INT8 = [INT8_FP16_SUMS] * bool(NARROW) + [INT8_VALUES] * (bool(NARROW) or CARD.gains_from_int8_values)
-TARGETS += NARROW
+# The GeForce kernels run where they would race, which includes a stand-in, and in the interpreter.
+GEFORCE = [FP16_SUMS, FP16_SUMS_LAST][: 1 + GPU] if CARD.gains_from_fp16_sums or not GPU else []
+GEFORCE_INT8 = [INT8_FP16_SUMS] * bool(GEFORCE) + [INT8_VALUES] * (bool(GEFORCE) or CARD.gains_from_int8_values)
+TARGETS += GEFORCE
 
 
 def every_pair(targets):
@@ -191,12 +191,12 @@ def assert_within(got, want, limit):
 def assert_matches_reference(result, tensors, options):
     out, lse = result
     tensors = Tensors(*(t if t is None else t.detach().to(DEVICE) for t in tensors))
-    want, want_lse = plain_attention(tensors, options)
+    want, want_lse = reference_attention(tensors, options)
     assert out.dtype == tensors.query.dtype
     if out.dtype == torch.float32:
         assert_within(out, want, tolerance.fp32_limit(tensors, options))
     else:
-        assert_within(out, want, tolerance.half_limit(want, plain_attention(tensors, options, out.dtype)[0]))
+        assert_within(out, want, tolerance.half_limit(want, reference_attention(tensors, options, out.dtype)[0]))
     if options.return_lse:
         assert lse.dtype == torch.float32
         torch.testing.assert_close(lse.to(DEVICE).double(), want_lse, rtol=1e-5, atol=1e-4)
@@ -225,13 +225,13 @@ def check_gradients(target, tensors, out_grad=None, **options):
         return out, *torch.autograd.grad((out, lse)[:count], leaves, upstream)
 
     got = differentiate(lambda leaves: target.run(leaves, options))
-    want = differentiate(lambda leaves: plain_attention(leaves, options), torch.float64)
+    want = differentiate(lambda leaves: reference_attention(leaves, options), torch.float64)
     dtype = tensors.query.dtype
     if dtype == torch.float32:
         limits = tolerance.fp32_gradient_limits(tensors, options, out_grad, lse_grad if options.return_lse else None)
         limits = [tolerance.fp32_limit(tensors, options), *limits]
     else:
-        plain = differentiate(lambda leaves: plain_attention(leaves, options, dtype))
+        plain = differentiate(lambda leaves: reference_attention(leaves, options, dtype))
         limits = map(tolerance.half_limit, want, plain, (2, 3, 3, 3, 3))
         limits = [max(limit, rounding_step(want[0], dtype)) for limit in limits]
     for ours, true, limit in zip(got, want, limits, strict=False):
@@ -281,5 +281,5 @@ def easy_and_hard_heads(length):
 
 
 def errors_by_head(got, tensors, **options):
-    want = plain_attention(tensors, Options(**options))[0]
+    want = reference_attention(tensors, Options(**options))[0]
     return ((got.cpu() - want).norm(dim=(2, 3)) / want.norm(dim=(2, 3))).flatten()

@@ -14,8 +14,8 @@ from assembly import ceilings, scratch_in_loops
 import aule_kernels as aule
 from aule_kernels.backends.triton import PORTABLE, kernels
 from aule_kernels.backends.triton.approximate.geometry import Geometry, listed
-from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.launch import check_parameters
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.launch import check_parameters
 from aule_kernels.core.problem import Options, Tensors, describe
 
 card, full = Card(sys.argv[1], processors=128), "--full" in sys.argv

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 import triton
 
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.portable import plan
+from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.core.problem import Options, Tensors, describe
 
 card = Card("sm90", processors=132)

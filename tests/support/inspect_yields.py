@@ -13,9 +13,9 @@ import torch
 import triton
 
 from aule_kernels.backends.triton.approximate import int8
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.hopper.plan import make_plan
 from aule_kernels.backends.triton.mode import Mode
+from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.core.problem import Options, Tensors, describe
 
 INSTRUCTION = re.compile(r"/\*[0-9a-f]+\*/\s+([^;]+);\s+/\* 0x\w+ \*/\s+/\* (0x\w+) \*/")

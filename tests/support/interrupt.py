@@ -9,14 +9,14 @@ import torch
 
 import aule_kernels as aule
 from aule_kernels.core.problem import Options, Tensors
-from aule_kernels.core.reference import plain_attention
-from aule_kernels.dispatch import routes, routing
+from aule_kernels.core.reference import reference_attention
+from aule_kernels.dispatch import hot_path, routing
 
 backend, count = sys.argv[1], int(sys.argv[2])
 device, dtype = ("cuda", torch.float16) if backend == "triton" else ("cpu", torch.float32)
 length = 64 if backend == "vulkan" else 512  # which takes NumPy's threads, and Hopper's kernel
 interrupted, following = torch.randn(2, 3, 1, 2, length, 32).to(device, dtype)
-want = plain_attention(Tensors(*following), Options())[0]
+want = reference_attention(Tensors(*following), Options())[0]
 moments = random.Random(0)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 
@@ -30,7 +30,7 @@ def seconds_for(replanned):
 
 def attend(tensors, replanned=False):
     if replanned:
-        routes.forget_routes()
+        hot_path.forget_routes()
     return aule.flash_attention(*tensors, causal=False)
 
 

@@ -31,8 +31,10 @@ from comfy_extras.nodes_train import TrainLoraNode
 
 import aule_kernels as aule
 import comfyui_aule
-from comfyui_aule import compare, gain, runs, texts
-from comfyui_aule.measure import Step
+from comfyui_aule import runs
+from comfyui_aule.nodes import compare
+from comfyui_aule.nodes.measure import Step
+from comfyui_aule.results import gain, texts
 
 
 def patch(model, **widgets):

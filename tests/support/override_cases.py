@@ -18,11 +18,13 @@ from comfy.ldm.modules import attention
 from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad
 
 import aule_kernels as aule
-from aule_kernels.dispatch import cache, routes
+from aule_kernels.dispatch import cache, hot_path
 from aule_kernels.dispatch.trials import race
-from comfyui_aule import memory, patch, runs
-from comfyui_aule.coverage import Coverage
-from comfyui_aule.override import KEY, Override
+from comfyui_aule import runs
+from comfyui_aule.nodes import patch
+from comfyui_aule.takeover import memory
+from comfyui_aule.takeover.coverage import Coverage
+from comfyui_aule.takeover.override import KEY, Override
 
 torch.manual_seed(0)
 COVERAGE = Coverage(aule.Host(), runs.Owner("a test"))
@@ -62,7 +64,7 @@ for layout, split_out, mask, keywords, ours in itertools.product(
 
     # A race hands ComfyUI's function a slice, which it must take.
     cache.clear()
-    routes.forget_routes()
+    hot_path.forget_routes()
     if ours:
         torch.testing.assert_close(attention_pytorch(*tensors, HEADS, mask, **named), want)
         assert "host " in cache.entries()[0].detail

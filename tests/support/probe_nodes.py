@@ -151,7 +151,7 @@ class Instrument:
         return {"required": {}}
 
     def run(self):
-        route = sys.modules["aule_kernels.dispatch.routes"].Route
+        route = sys.modules["aule_kernels.dispatch.hot_path"].Route
         forward = route.forward
 
         def counted(self, tensors):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from aule_kernels.backends.base import Backend, IsUsable, Kernel, Status
-from aule_kernels.backends.triton import installation
-from aule_kernels.backends.triton.card import card_of, interpreting, stand_in
 from aule_kernels.backends.triton.kernels import HopperKernel, PortableKernel
+from aule_kernels.backends.triton.runtime import installation
+from aule_kernels.backends.triton.runtime.card import card_of, interpreting, stand_in
 from aule_kernels.core.errors import disk_remedy, is_out_of_memory, summarise
 from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
@@ -38,7 +38,7 @@ class TritonBackend(Backend):
 
     def self_test(self, settings: Settings) -> str | None:
         try:
-            from aule_kernels.backends.triton import self_test
+            from aule_kernels.backends.triton.runtime import self_test
 
             self_test.run(next(device for device in _devices() if not card_of(device).unfit))
         except Exception as error:  # a broken install or driver raises anything

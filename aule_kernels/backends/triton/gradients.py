@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from aule_kernels.backends.base import Upstream, new_lse, new_output
-from aule_kernels.backends.triton.arguments import FLOATS, Pointer
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, Pointer
 from aule_kernels.core.problem import Problem, Strides, strides_like
 
 

@@ -8,8 +8,6 @@ import torch
 
 from aule_kernels.backends.base import ROUNDS_SCORES, Approximation, Backward, Forward, Kernel
 from aule_kernels.backends.triton import tuning
-from aule_kernels.backends.triton.card import Card, card_of
-from aule_kernels.backends.triton.installation import import_problem
 from aule_kernels.backends.triton.mode import (
     COARSE_LENGTH,
     EXACT,
@@ -23,11 +21,13 @@ from aule_kernels.backends.triton.mode import (
     key_group,
 )
 from aule_kernels.backends.triton.portable.config import FEW_KEYS, Tile
+from aule_kernels.backends.triton.runtime.card import Card, card_of
+from aule_kernels.backends.triton.runtime.installation import import_problem
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
 
 if TYPE_CHECKING:
-    from aule_kernels.backends.triton.program import Program
+    from aule_kernels.backends.triton.runtime.program import Program
 
 
 class TritonKernel(Kernel):
@@ -58,7 +58,7 @@ class TritonKernel(Kernel):
         raise NotImplementedError
 
     def compile(self, problem: Problem, settings: Settings) -> None:
-        from aule_kernels.backends.triton.program import compile_all
+        from aule_kernels.backends.triton.runtime.program import compile_all
 
         compile_all(card_of(problem.device), *self.programs(problem, settings))
 
@@ -210,13 +210,13 @@ class Fp16SumsKernel(TritonKernel):
         return problem, card_of(problem.device), tuning.fitted(self.tile, problem), int8_scores, self.int8_values
 
     def programs(self, problem: Problem, settings: Settings) -> Sequence["Program | None"]:
-        from aule_kernels.backends.triton.narrow import plan
+        from aule_kernels.backends.triton.geforce import plan
 
         made = plan.make_plan(*self._planned_from(problem, settings))
         return [made.main, made.convert]
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
-        from aule_kernels.backends.triton.narrow import plan
+        from aule_kernels.backends.triton.geforce import plan
 
         return plan.prepare(*self._planned_from(problem, settings))
 

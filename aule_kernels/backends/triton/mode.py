@@ -7,7 +7,7 @@ import torch
 
 from aule_kernels.backends.base import Approximation, Result
 from aule_kernels.backends.sparse import ranking
-from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, INTEGERS, Pointer
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
 

@@ -8,8 +8,8 @@ import itertools
 
 import torch
 
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.portable.config import ALL_REGISTERS, FEW_KEYS, Tile
+from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 
 THREE_BLOCKS = 168  # registers, for three thread blocks of four warps

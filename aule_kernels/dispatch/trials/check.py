@@ -9,7 +9,7 @@ from torch import Tensor
 from aule_kernels.backends.base import Kernel, Upstream
 from aule_kernels.core.errors import DeviceError, FailedCheck, raise_if_disk_is_full
 from aule_kernels.core.problem import Problem, Tensors, describe
-from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.reference import reference_attention
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.trials.probe import Probe
@@ -40,7 +40,7 @@ def _expected(probe: Probe) -> dict[str, Tensor]:
     query, key, value, *others = probe.tensors(CPU)
     dtype = torch.float32 if probe.sparse else torch.float64  # a sparse probe is long, and its tolerance is wide
     leaves = [each.to(dtype).requires_grad_(probe.gradients) for each in (_compared_rows(query, probe), key, value)]
-    out, lse = plain_attention(Tensors(*leaves, *others), probe.options, dtype)
+    out, lse = reference_attention(Tensors(*leaves, *others), probe.options, dtype)
     results = {"output": out} | ({"log-sum-exp": lse} if probe.lse else {})
     return results | (_named(torch.autograd.grad(out, leaves, _out_grad(out, probe))) if probe.gradients else {})
 

@@ -9,7 +9,7 @@ from aule_kernels.backends.triton import kv_cache
 from aule_kernels.core.errors import FailedCheck
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, attend_by_sequence, describe_cached
 from aule_kernels.core.problem import Problem, dtype_name
-from aule_kernels.core.reference import plain_attention
+from aule_kernels.core.reference import reference_attention
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.trials.check import CPU, FAILED, OUTCOMES, OUTPUT_TOLERANCE, PASSED
@@ -78,7 +78,7 @@ class _Probe:
 def _fault(probe: _Probe, device: torch.device) -> str | None:
     ours, plain = probe.tensors(device), probe.tensors(CPU)
     out, lse = kv_cache.prepare(ours, probe.options, describe_cached(ours, probe.options))(ours)
-    true_out, true_lse = attend_by_sequence(plain, probe.options, plain_attention)
+    true_out, true_lse = attend_by_sequence(plain, probe.options, reference_attention)
     pairs = {
         "key cache": (ours.k_cache, plain.k_cache),
         "value cache": (ours.v_cache, plain.v_cache),

@@ -7,7 +7,7 @@ from torch import Tensor
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.settings import make_layer, with_role
 from aule_kernels.integrations.diffusers import diffusers_private, parallel
-from aule_kernels.integrations.diffusers.routes import attend_by_token
+from aule_kernels.integrations.diffusers.takeover import attend_by_token
 
 
 def register_diffusers(**settings: object) -> None:

@@ -12,8 +12,8 @@ from torch import nn
 from aule_kernels.core.errors import InputError, UnsupportedError, say_once
 from aule_kernels.core.settings import Layer, Role, make_layer, with_role
 from aule_kernels.integrations.diffusers import diffusers_private
-from aule_kernels.integrations.diffusers.routes import ATTENTION_NAMES, may_enter_a_mode, names_used, run_watched
 from aule_kernels.integrations.diffusers.steps import remove_saved_hooks
+from aule_kernels.integrations.diffusers.takeover import ATTENTION_NAMES, may_enter_a_mode, names_used, run_watched
 from aule_kernels.integrations.diffusers.twins import original_of, twin_of
 
 Target = TypeVar("Target")

@@ -10,7 +10,7 @@ from aule_kernels.api.sdpa import autocast
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.core.problem import Options, Tensors, needs_grad
 from aule_kernels.core.settings import Layer
-from aule_kernels.dispatch.ops import attend
+from aule_kernels.dispatch.graph.ops import attend
 from aule_kernels.integrations.diffusers import diffusers_private
 
 

@@ -12,7 +12,7 @@ from aule_kernels.core.settings import Layer, with_role
 from aule_kernels.integrations.diffusers.diffusers_private import scores_may_be_skipped
 from aule_kernels.integrations.diffusers.fusion import norms_to_fuse, run_fused
 from aule_kernels.integrations.diffusers.fusion.blank import as_one_operation
-from aule_kernels.integrations.diffusers.routes import Rebound, may_enter_a_mode, rebound, run_watched
+from aule_kernels.integrations.diffusers.takeover import Rebound, may_enter_a_mode, rebound, run_watched
 
 _ORIGINAL = "_aule_original"
 

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.sparse.budget import SAMPLED_ROWS, Sample
-from aule_kernels.backends.triton.approximate import trial
+from aule_kernels.backends.triton.approximate import sampled_attention
 from aule_kernels.backends.triton.approximate.geometry import Geometry, sorted_operands
-from aule_kernels.backends.triton.approximate.trial import Sampled
-from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, constants
-from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.launch import Launch
+from aule_kernels.backends.triton.approximate.sampled_attention import Sampled
 from aule_kernels.backends.triton.mode import ORDER, Aids
-from aule_kernels.backends.triton.program import Program
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, INTEGERS, constants
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.launch import Launch
+from aule_kernels.backends.triton.runtime.program import Program
 from aule_kernels.core.problem import Problem, Tensors
 
 ROWS = 64  # of the sample, for one thread block
@@ -42,7 +42,9 @@ def program(problem: Problem, geometry: Geometry, card: Card) -> Program:
         **constants(INTERPRETED=card.is_interpreter),
     }
     blocks = problem.batch * problem.heads * PARTS * SAMPLED_ROWS // ROWS
-    return Program(trial.attend_to_sample, blocks, arguments, {"num_warps": 4, "num_stages": 1 if card.is_amd else 3})
+    return Program(
+        sampled_attention.attend_to_sample, blocks, arguments, {"num_warps": 4, "num_stages": 1 if card.is_amd else 3}
+    )
 
 
 def kept_groups(launch: Launch, sample: Sample, tensors: Tensors, aids: Aids, depth: int, max_error: float) -> Tensor:

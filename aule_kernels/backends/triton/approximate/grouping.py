@@ -13,9 +13,9 @@ from torch import Tensor
 
 from aule_kernels.backends.triton.approximate import kernels, tree
 from aule_kernels.backends.triton.approximate.operands import Operand, operands_of
-from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer, constants
-from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.program import Program, load_all
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, INTEGERS, Pointer, constants
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.program import Program, load_all
 from aule_kernels.core.problem import Problem
 
 SAMPLES = 1024

@@ -8,10 +8,10 @@ import triton
 from aule_kernels.backends.base import Result
 from aule_kernels.backends.triton.approximate import kernels
 from aule_kernels.backends.triton.approximate.operands import Operand, dense_strides, operands_of
-from aule_kernels.backends.triton.arguments import FLOATS, Pointer, layout
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import KEY_BLOCK, Aids, Dense, Mode
-from aule_kernels.backends.triton.program import Program, load_all
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, Pointer, layout
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.program import Program, load_all
 from aule_kernels.core.problem import Problem, Strides, Tensors, strides_like
 
 Prepare = Callable[[Problem, Card, Mode], Dense]

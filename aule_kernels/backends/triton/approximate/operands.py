@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from aule_kernels.backends.triton.arguments import Layout, Pointer, constants, layout
-from aule_kernels.backends.triton.program import Program
+from aule_kernels.backends.triton.runtime.arguments import Layout, Pointer, constants, layout
+from aule_kernels.backends.triton.runtime.program import Program
 from aule_kernels.core.problem import Problem, Strides
 
 

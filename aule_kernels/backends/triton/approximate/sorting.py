@@ -13,7 +13,7 @@ from aule_kernels.backends.triton.approximate.kernels import (
     store_rows,
     to_steps,
 )
-from aule_kernels.backends.triton.portable.scores import LOG2_E
+from aule_kernels.backends.triton.blocks.scores import LOG2_E
 
 LEAST_SPREAD = tl.constexpr(1e-30)
 LOST_IN_ROUNDING = tl.constexpr(2.0**-20)

@@ -19,10 +19,10 @@ from aule_kernels.backends.triton.approximate.int8 import Prepare
 from aule_kernels.backends.triton.approximate.operands import Operand, operands_of
 from aule_kernels.backends.triton.approximate.ranking import OwnKeys
 from aule_kernels.backends.triton.approximate.sorting import OfKeys
-from aule_kernels.backends.triton.arguments import FLOATS, INTEGERS, Pointer, constants
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.mode import GROUP, ORDER, Aids, Dense
-from aule_kernels.backends.triton.program import Program, load_all
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, INTEGERS, Pointer, constants
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.program import Program, load_all
 from aule_kernels.core.problem import Problem, Tensors
 
 WEIGHED_QUERIES = 2048  # by one thread block, at most

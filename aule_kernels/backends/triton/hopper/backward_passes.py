@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.triton.blocks.scores import LOG2_E, NEG_INF
 from aule_kernels.backends.triton.hopper import config
-from aule_kernels.backends.triton.portable.scores import LOG2_E, NEG_INF
 
 SIDE = tl.constexpr(config.ROWS)
 

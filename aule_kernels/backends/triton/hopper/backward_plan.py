@@ -6,14 +6,14 @@ from typing import NamedTuple
 import triton
 
 from aule_kernels.backends.base import Backward, Gradients, Upstream
-from aule_kernels.backends.triton.arguments import FLOATS, Constant, Pointer, layout
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream, upstream_argument
 from aule_kernels.backends.triton.hopper import backward, backward_passes
 from aule_kernels.backends.triton.hopper.config import BACKWARD_KEYS, ROWS, BackwardConfig, BackwardShape
 from aule_kernels.backends.triton.hopper.operands import descriptor
-from aule_kernels.backends.triton.memory import allocator, scratch_allocator
-from aule_kernels.backends.triton.program import Program, load_all
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, Constant, Pointer, layout
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.memory import allocator, scratch_allocator
+from aule_kernels.backends.triton.runtime.program import Program, load_all
 from aule_kernels.core.problem import Problem, Tensors
 
 # By padded head_dim. A tile of queries is two pieces of 64 x 64 either way.

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from aule_kernels.backends.triton.arguments import Layout
+from aule_kernels.backends.triton.runtime.arguments import Layout
 
 ROWS = 64  # of queries per consumer: the height of one warpgroup product
 BACKWARD_KEYS = 2 * ROWS  # per thread block

@@ -3,7 +3,7 @@
 import torch
 from triton.experimental.gluon import language as gl
 
-from aule_kernels.backends.triton.arguments import Descriptor
+from aule_kernels.backends.triton.runtime.arguments import Descriptor
 from aule_kernels.core.problem import Strides
 
 SWIZZLE_BYTES = 128  # at most. A wider tile lies in shared memory as panels of this width

@@ -7,7 +7,11 @@ import torch
 import triton
 
 from aule_kernels.backends.base import Result
-from aule_kernels.backends.triton.arguments import (
+from aule_kernels.backends.triton.hopper import forward, passes
+from aule_kernels.backends.triton.hopper.config import ROWS, Config, Layouts, Schedule, Shape
+from aule_kernels.backends.triton.hopper.operands import SWIZZLE_BYTES, descriptor
+from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
+from aule_kernels.backends.triton.runtime.arguments import (
     FLOATS,
     INTEGERS,
     Descriptor,
@@ -17,14 +21,10 @@ from aule_kernels.backends.triton.arguments import (
     constants,
     layout,
 )
-from aule_kernels.backends.triton.card import Card
-from aule_kernels.backends.triton.hopper import forward, passes
-from aule_kernels.backends.triton.hopper.config import ROWS, Config, Layouts, Schedule, Shape
-from aule_kernels.backends.triton.hopper.operands import SWIZZLE_BYTES, descriptor
-from aule_kernels.backends.triton.memory import allocator, lse_allocator, scratch_allocator
-from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
-from aule_kernels.backends.triton.program import Program, load_all
-from aule_kernels.backends.triton.triton_private import gluon_source_type
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.memory import allocator, lse_allocator, scratch_allocator
+from aule_kernels.backends.triton.runtime.program import Program, load_all
+from aule_kernels.backends.triton.runtime.triton_private import gluon_source_type
 from aule_kernels.core.problem import Problem, Strides, Tensors
 
 gluon_source_type()  # without it this module must not import, so that the kernel steps aside

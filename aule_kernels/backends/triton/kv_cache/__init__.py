@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from aule_kernels.backends.base import Result
-from aule_kernels.backends.triton.card import card_of
+from aule_kernels.backends.triton.runtime.card import card_of
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors
 from aule_kernels.core.problem import Problem
 

@@ -7,6 +7,9 @@ by its true length, and `merge` joins their results.
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.triton.blocks.products import cast, product, row_products
+from aule_kernels.backends.triton.blocks.scores import LN_2, NEG_INF, Scoring, exp, to_scores
+from aule_kernels.backends.triton.blocks.tiles import split_tiles
 from aule_kernels.backends.triton.kv_cache.pages import (
     find_places,
     find_span,
@@ -15,9 +18,6 @@ from aule_kernels.backends.triton.kv_cache.pages import (
     load_rows,
     row_starts,
 )
-from aule_kernels.backends.triton.portable.products import narrow, product, row_products
-from aule_kernels.backends.triton.portable.scores import LN_2, NEG_INF, Scoring, exp, to_scores
-from aule_kernels.backends.triton.portable.tiles import split_tiles
 
 MAX_SPLITS = tl.constexpr(64)
 
@@ -66,7 +66,7 @@ def attention(
         finite_max = tl.where(new_max == NEG_INF, 0.0, new_max)
         weights, rescale = exp(scores - finite_max[:, None], C), exp(row_max - finite_max, C)
         value = load_rows(value_starts, v_cache_layout, places.exists, C)
-        out = product(narrow(weights, value.dtype, C), value, out * rescale[:, None], C)
+        out = product(cast(weights, value.dtype, C), value, out * rescale[:, None], C)
         row_sum, row_max = row_sum * rescale + tl.sum(weights, 1), new_max
 
     out *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
@@ -74,7 +74,7 @@ def attention(
     out_rows = (tl.cast(entry, tl.int64) * shape.queries + queries) * (shape.kv_heads * shape.group) + heads
     columns = tl.arange(0, C.depth)[None, :]
     if shape.splits == 1:
-        tl.store(Out + out_rows[:, None] * C.head_dim + columns, narrow(out, query.dtype, C), in_head(is_row, C))
+        tl.store(Out + out_rows[:, None] * C.head_dim + columns, cast(out, query.dtype, C), in_head(is_row, C))
         if Lse is not None:
             tl.store(Lse + out_rows, lse, is_row)
     else:
@@ -94,6 +94,6 @@ def merge(Out, Lse, SplitOut, SplitLse, splits, C: tl.constexpr):
     weights = tl.exp(lses - tl.where(largest == NEG_INF, 0.0, largest))
     total = tl.sum(weights, 0)
     out = tl.sum(outs * (weights * tl.where(total == 0, 0.0, 1 / total))[:, None], 0)
-    tl.store(Out + row * C.head_dim + columns, narrow(out, Out.dtype.element_ty, C), columns < C.head_dim)
+    tl.store(Out + row * C.head_dim + columns, cast(out, Out.dtype.element_ty, C), columns < C.head_dim)
     if Lse is not None:
         tl.store(Lse + row, largest + tl.log(total))

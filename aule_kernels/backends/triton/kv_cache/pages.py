@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton.portable.products import narrow
+from aule_kernels.backends.triton.blocks.products import cast
 
 APPENDED_HEADS = tl.constexpr(8)  # by one thread block
 
@@ -96,7 +96,7 @@ def load_rotated(starts, layout, wanted, call, shape, positions, C: tl.constexpr
         sin = tl.load(call.rotary_sin + angle, turns, other=0).to(tl.float32)
         partners = tl.load(starts[:, None] + partner * layout.column, turns, other=0).to(tl.float32)
         turned = tile.to(tl.float32) * cos + partners * tl.where(is_second, sin, -sin)
-        tile = tl.where(turns, narrow(turned, tile.dtype, C), tile)
+        tile = tl.where(turns, cast(turned, tile.dtype, C), tile)
     return tile
 
 

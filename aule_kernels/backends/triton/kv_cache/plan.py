@@ -9,14 +9,14 @@ import triton
 from torch import Tensor
 
 from aule_kernels.backends.base import Result
-from aule_kernels.backends.triton.arguments import FLOATS, Constant, Layout, Pointer, layout
-from aule_kernels.backends.triton.card import KIB, Card
 from aule_kernels.backends.triton.kv_cache import CachedForward, forward, pages, validation
-from aule_kernels.backends.triton.memory import allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT
 from aule_kernels.backends.triton.portable.config import Tile
 from aule_kernels.backends.triton.portable.plan import make_rule, padded
-from aule_kernels.backends.triton.program import ASSERTING, Program, load_all
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, Constant, Layout, Pointer, layout
+from aule_kernels.backends.triton.runtime.card import KIB, Card
+from aule_kernels.backends.triton.runtime.memory import allocator, scratch_allocator
+from aule_kernels.backends.triton.runtime.program import ASSERTING, Program, load_all
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors
 from aule_kernels.core.problem import UNBOUNDED, Problem
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton.portable.products import narrow, product, row_products
-from aule_kernels.backends.triton.portable.scores import (
+from aule_kernels.backends.triton.blocks.products import cast, product, row_products
+from aule_kernels.backends.triton.blocks.scores import (
     LOG2_E,
     NEG_INF,
     exp,
@@ -22,7 +22,7 @@ from aule_kernels.backends.triton.portable.scores import (
     tanh,
     to_scores,
 )
-from aule_kernels.backends.triton.portable.tiles import (
+from aule_kernels.backends.triton.blocks.tiles import (
     Matrix,
     edge_count,
     edge_tile,
@@ -108,7 +108,7 @@ def _query_step(
     if REFINING:
         sums += tl.sum(tile.score_grads, 1)
     else:
-        sums = product(narrow(tile.product_grads, key.dtype, C), key, sums, C)
+        sums = product(cast(tile.product_grads, key.dtype, C), key, sums, C)
     return sums, row_sum + tl.sum(tile.weights, 1)
 
 
@@ -192,8 +192,8 @@ def _key_step(gradients, block, head, first_row, scoring, rule, EDGE: tl.constex
     if C.renormalise:
         correction = _load_stat(head, 2, rows, 0.0, EDGE)
         weights, product_grads = weights * correction, product_grads * correction
-    value_grad = product(narrow(weights, query.dtype, C), out_grad, gradients.value, C)
-    return KeyGradients(product(narrow(product_grads, query.dtype, C), query, gradients.key, C), value_grad)
+    value_grad = product(cast(weights, query.dtype, C), out_grad, gradients.value, C)
+    return KeyGradients(product(cast(product_grads, query.dtype, C), query, gradients.key, C), value_grad)
 
 
 @triton.jit

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aule_kernels.backends.triton.arguments import Layout
-from aule_kernels.backends.triton.card import KIB, Card
+from aule_kernels.backends.triton.runtime.arguments import Layout
+from aule_kernels.backends.triton.runtime.card import KIB, Card
 
 
 class Tile(NamedTuple):

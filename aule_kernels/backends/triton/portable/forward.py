@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton.portable.parts import (
+from aule_kernels.backends.triton.blocks.parts import (
     in_registers,
     load_parts,
     row_magnitudes,
@@ -15,8 +15,8 @@ from aule_kernels.backends.triton.portable.parts import (
     store_parts,
     zero_parts,
 )
-from aule_kernels.backends.triton.portable.products import lane_sums, narrow, product, row_products
-from aule_kernels.backends.triton.portable.scores import (
+from aule_kernels.backends.triton.blocks.products import cast, lane_sums, product, row_products
+from aule_kernels.backends.triton.blocks.scores import (
     LN_2,
     LOG2_E,
     NEG_INF,
@@ -26,7 +26,7 @@ from aule_kernels.backends.triton.portable.scores import (
     keep_factors,
     to_scores,
 )
-from aule_kernels.backends.triton.portable.tiles import (
+from aule_kernels.backends.triton.blocks.tiles import (
     Matrix,
     edge_count,
     edge_tile,
@@ -140,7 +140,7 @@ def _online_step(softmax, block, first_key, scoring, rule, MASKED: tl.constexpr,
     if C.dropout:
         weights *= keep_factors(rows, keys, scoring, rule)
     value, out = load_values(block.value_rows, first_key, block.first_column, EDGE, C), ()
-    weights = narrow(weights, value[0].dtype, C)
+    weights = cast(weights, value[0].dtype, C)
     for i in tl.static_range(len(value)):
         if weights.dtype == tl.float32:  # the rounding of one long sum would show, so each tile is summed alone
             out = out + (tl.fma(softmax.out[i], rescale[:, None], product(weights, value[i], None, C)),)
@@ -165,7 +165,7 @@ def _try_fixed_max(empty, block, List, start, stop, C: tl.constexpr):
         row_sums += lane_sums(weights)
         value, sums = load_values(block.value_rows, first_key, block.first_column, False, C), ()
         for i in tl.static_range(len(value)):
-            sums = sums + (product(narrow(weights, value[i].dtype, C), value[i], out[i], C),)
+            sums = sums + (product(cast(weights, value[i].dtype, C), value[i], out[i], C),)
         out = sums
     row_sum = tl.sum(row_sums, 1)
     in_range = (row_sum < LARGEST_FIXED_SUM) & (tl.abs(row_max) < LARGEST_FIXED_MAX)
@@ -266,7 +266,7 @@ def _scatter_output(out_rows, Targets, softmax, rows, C: tl.constexpr):
     Rows = out_rows.base + tl.load(Targets + rows, inside, 0)[:, None] * out_rows.row_stride
     for i in tl.static_range(len(out)):
         columns = tl.arange(0, out[i].shape[1])[None, :] + i * C.width
-        narrowed = narrow(out[i], Rows.dtype.element_ty, C)
+        narrowed = cast(out[i], Rows.dtype.element_ty, C)
         tl.store(Rows + columns * out_rows.column_stride, narrowed, inside[:, None] & (columns < C.value_dim))
 
 

@@ -11,11 +11,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from aule_kernels.backends.base import Backward, Gradients, Result, Upstream
-from aule_kernels.backends.triton.arguments import FLOATS, Constant, Pointer, is_small, layout
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream, upstream_argument
-from aule_kernels.backends.triton.launch import Launch
-from aule_kernels.backends.triton.memory import Allocate, allocator, lse_allocator, scratch_allocator
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward, validation
 from aule_kernels.backends.triton.portable.config import (
@@ -33,7 +29,11 @@ from aule_kernels.backends.triton.portable.config import (
     first_tile,
     shrinking,
 )
-from aule_kernels.backends.triton.program import ASSERTING, Program
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, Constant, Pointer, is_small, layout
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.launch import Launch
+from aule_kernels.backends.triton.runtime.memory import Allocate, allocator, lse_allocator, scratch_allocator
+from aule_kernels.backends.triton.runtime.program import ASSERTING, Program
 from aule_kernels.core import dropout
 from aule_kernels.core.problem import UNBOUNDED, Problem, Strides, Tensors
 

@@ -7,7 +7,7 @@ single row they would get another layout, and Triton would move every chunk thro
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton.portable.products import narrow
+from aule_kernels.backends.triton.blocks.products import cast
 
 
 @triton.jit
@@ -140,6 +140,4 @@ def normalise_and_rotate(stream, layouts, Out, out_layout, shape, eps, C: tl.con
             else:
                 turned = partners[i] * tl.where(columns >= C.pairs, C.second_sign, C.first_sign)
             x = tl.where(columns < 2 * C.pairs, tl.fma(x, cos[i], turned * sin[i]), x)
-        tl.store(
-            Out + heads * out_layout.head + columns, narrow(x, Out.dtype.element_ty, C), inside & (heads < C.heads)
-        )
+        tl.store(Out + heads * out_layout.head + columns, cast(x, Out.dtype.element_ty, C), inside & (heads < C.heads))

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import triton
 from torch import Tensor
 
-from aule_kernels.backends.triton.arguments import Constant, Layout, Pointer, layout
-from aule_kernels.backends.triton.card import Card
 from aule_kernels.backends.triton.portable.plan import padded
-from aule_kernels.backends.triton.program import Program, load_all
 from aule_kernels.backends.triton.prologue import kernel
+from aule_kernels.backends.triton.runtime.arguments import Constant, Layout, Pointer, layout
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.backends.triton.runtime.program import Program, load_all
 from aule_kernels.core.prologue import NotFused, Recipe, Stream
 
 MAX_TILE = 2**14

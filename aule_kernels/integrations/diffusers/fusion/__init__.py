@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from aule_kernels.core.scope import count_fusion, current_scope
 from aule_kernels.core.settings import Layer
 from aule_kernels.dispatch import prologue
-from aule_kernels.dispatch.routes import is_capturing, keep
+from aule_kernels.dispatch.hot_path import is_capturing, keep
 from aule_kernels.integrations.diffusers.fusion.deferring import CHANGED, Deferrer, WriteGuard
 from aule_kernels.integrations.diffusers.fusion.trace import Function, Trace
 from aule_kernels.integrations.diffusers.fusion.watching import Watcher

@@ -1,0 +1,1 @@
+"""What the portable, GeForce and KV cache kernels are made of."""

@@ -1,0 +1,38 @@
+"""What is fixed when the GeForce kernel compiles, beyond the portable kernel's config."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from aule_kernels.backends.triton.portable import config
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(config.Config):
+    converted: bool  # a pass before the kernel rewrites the keys and values. Exact attention in fp16 needs none
+    int8_scores: bool
+    int8_values: bool  # otherwise the weighted values are summed in fp16
+    ptx: bool  # it runs on an NVIDIA card
+
+    @property
+    def key_pitch(self) -> int:
+        return self.depth + self.depth_tail
+
+    @property
+    def value_pitch(self) -> int:
+        return self.width + self.width_tail
+
+    @property
+    def frame_pitch(self) -> int:
+        return self.key_pitch + 2 * self.value_pitch
+
+
+class Converted(NamedTuple):
+    """What the pass leaves, for each key head. It covers whole tiles only."""
+
+    keys: Any  # (keys, key_pitch), less their centre, and in units that give base-2 scores
+    value_tiles: Any  # in fp16 (keys, value_pitch), and in int8 (tiles, value_pitch, keys in a tile)
+    frames: Any  # the keys' centre, then each value column's centre, and then its unit
+    key_scales: Any  # in int8, one for each tile
+    value_scales: Any
+    key_peaks: Any  # for each thread block of the pass, its largest key: the length, or in int8 the scale
+    value_peaks: Any  # and its largest value

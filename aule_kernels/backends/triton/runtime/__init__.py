@@ -1,0 +1,1 @@
+"""From a kernel's description to its launch: cards, the compiler and the driver."""

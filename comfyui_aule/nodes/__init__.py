@@ -1,0 +1,1 @@
+"""The five nodes, and their widgets."""

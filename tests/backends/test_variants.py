@@ -1,0 +1,229 @@
+"""Which Triton kernels race on which card, `aule tune`, the stand-ins, and compiling beside the user's work."""
+
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.contract import DEVICE, inputs
+
+import aule_kernels as aule
+from aule_kernels.backends import triton
+from aule_kernels.backends.triton import kernels
+from aule_kernels.backends.triton.runtime import card as cards
+from aule_kernels.backends.triton.runtime.card import Card
+from aule_kernels.bench import timing
+from aule_kernels.cli import main
+from aule_kernels.core.problem import Options, describe
+from aule_kernels.dispatch import cache, hot_path, routing
+from aule_kernels.dispatch.trials import check, compiling, race
+from aule_kernels.platform.torch_private import stock_sdpa
+
+FLUX = describe(inputs(torch.bfloat16, 1024, 1024, 128), Options(), False)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """`card(arch)` routes as that card would. Its kernels are stubs that give torch's result, and list themselves."""
+    ran = []
+
+    def prepare(kernel, problem, settings):
+        label = routing.choice_of("triton", kernel, problem, settings).label
+        return lambda tensors: ran.append(label) or (stock_sdpa(*tensors[:4]), None)
+
+    def pretend(arch):
+        for module in (triton, kernels):
+            monkeypatch.setattr(module, "card_of", lambda device: Card(arch))
+        for kind in (kernels.PortableKernel, kernels.Fp16SumsKernel):
+            monkeypatch.setattr(kind, "prepare", prepare)
+        monkeypatch.setattr(kernels.TritonKernel, "compile", lambda *_: None)
+        monkeypatch.setattr(triton, "interpreting", lambda: True)  # so that it takes tensors on the CPU
+        return ran
+
+    return pretend
+
+
+def contenders(problem=FLUX, **settings):
+    return routing.candidates(problem, aule.Settings(backend="triton", **settings))
+
+
+def attend(**settings):
+    with aule.configure(**{"backend": "triton"} | settings), aule.record() as report:
+        aule.flash_attention(*(tensor.to(DEVICE) for tensor in inputs(torch.bfloat16, 1024, 1024, 128)[:3]), False)
+    return report
+
+
+def fastest(monkeypatch, words, by=0.5):
+    monkeypatch.setattr(race, "run", lambda timers, _: race.Result({n: by if words in n else 1.0 for n in timers}))
+
+
+@pytest.mark.parametrize(
+    ("arch", "settings", "names"),
+    [
+        ("sm89", {}, "fp16_sums fp16_sums fp16_sums portable portable"),
+        ("sm89", {"fp16_sums": False}, "portable portable"),
+        ("sm89", {"precision": "int8"}, "8bit+int8 fp16_sums fp16_sums fp16_sums portable portable"),
+        ("sm120", {"precision": "int8", "fp16_sums": False}, "8bit+int8 portable portable"),
+        ("sm86", {"precision": "int8"}, "fp16_sums+int8 fp16_sums fp16_sums fp16_sums portable portable"),
+        ("sm86", {"precision": "int8", "fp16_sums": False}, "portable+int8 portable portable"),
+        ("sm80", {}, "portable portable"),
+        ("sm90", {"precision": "int8"}, "hopper+int8 hopper"),
+        ("gfx1100", {"precision": "int8"}, "portable+int8 portable"),
+        ("gfx1201", {"precision": "int8"}, "8bit+int8 portable"),
+    ],
+    ids=str,
+)
+def test_the_kernels_that_race(arch, settings, names, card):
+    card(arch)
+    choices = contenders(**settings)
+    assert " ".join(choice.name for choice in choices) == names
+    assert len({choice.label for choice in choices}) == len(choices)
+
+
+def test_short_and_training_calls_have_one_kernel(card):
+    card("sm89")
+    for keys, training in ((77, False), (1024, True)):
+        assert len(contenders(describe(inputs(torch.float16, 1024, keys), Options(), training))) == 1
+
+
+@pytest.mark.parametrize("winner", ["fp16_sums (128 x 64", "fp16_sums (128 x 32", "portable (128 x 32"])
+def test_the_fastest_variant_serves_now_and_after_a_restart(winner, card, monkeypatch):
+    ran = card("sm89")
+    fastest(monkeypatch, winner)
+    assert attend().kernels == {f"triton/{winner.split()[0]}": 1}
+    hot_path.forget_routes()
+    cache._known.clear()
+    monkeypatch.setattr(race, "run", lambda *_: pytest.fail("it raced again"))
+    assert attend().fallbacks == {}
+    assert [winner in label for label in ran] == [True, True]
+
+
+@pytest.mark.parametrize(("time", "runs"), [(0.9, True), (0.99, False), (1.5, False)])
+def test_int8_runs_only_where_it_beats_exact(time, runs, card, monkeypatch):
+    card("sm89")
+    fastest(monkeypatch, "+int8", time)
+    report = attend(precision="int8")
+    assert ("triton/8bit+int8" in report.kernels) == runs
+    assert list(report.fallbacks) == ["int8 not used: exact attention was as fast when timed"] * (not runs)
+
+
+def test_a_variant_that_fails_leaves_the_others(card, monkeypatch, caplog):
+    card("sm89")
+    monkeypatch.setattr(kernels.Fp16SumsKernel, "prepare", lambda *_: 1 / 0)
+    assert attend().kernels == {"triton/portable": 1}
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_tune_adds_its_findings_to_the_race_and_writes_what_can_be_shared(card, monkeypatch, tmp_path, capfd):
+    card("sm89")
+    unusual = "fp16_sums (128 x 32, 8 warps, 2 stages"
+
+    def times(runners, *_):
+        return {name: 1.0 if unusual in name else 2.0 for name in runners}
+
+    monkeypatch.setattr(timing, "race", times)
+    monkeypatch.setattr(timing, "race_on_gpu", times)
+    monkeypatch.setattr(check, "require", lambda *_: None)
+    for _ in range(2):
+        assert main(["tune", "1,1,256,256,128,bf16", "--output", f' "{tmp_path}/card.json" ']) == 0
+    assert unusual in capfd.readouterr().out
+    shared = json.loads((tmp_path / "card.json").read_text())
+    assert list(shared) == ["card", "driver", "torch", "triton", "aule", "results"]
+    assert (unusual in shared["results"][0]["kernel"], shared["results"][0]["ratio"]) == (True, 2)
+    assert str(tmp_path) not in json.dumps(shared)
+
+    cache._known.clear()
+    ran = card("sm89")
+    fastest(monkeypatch, unusual)
+    attend()
+    assert unusual in ran[-1]
+    assert "fp16_sums" not in next(iter(attend(fp16_sums=False).kernels))
+
+
+def test_the_variants_benchmark_and_its_errors(card, capfd, tmp_path):
+    card("sm89")
+    assert main(["bench", "--variants", "--json", "1,1,256,256,128,bf16"]) == 0
+    assert [row["kernel"] for row in json.loads(capfd.readouterr().out)["results"]] == [
+        each.label for each in contenders()
+    ]
+    assert main(["tune", "--output", str(tmp_path / "nowhere/card.json")]) == 1
+    assert "a folder that exists" in capfd.readouterr().err
+    with aule.configure(triton=False):
+        assert main(["tune", "1,1,9,9,8,fp16"]) == 1
+    assert "switched off" in capfd.readouterr().err
+
+
+@pytest.mark.trials
+def test_a_slow_compile_does_not_hold_up_the_first_picture(card, monkeypatch):
+    card("sm89")
+    finished = threading.Event()
+    monkeypatch.setattr(kernels.TritonKernel, "compile", lambda *_: finished.wait(60))
+    monkeypatch.setattr(triton.TritonBackend, "passed_over", lambda *_: None)
+    monkeypatch.setattr(check, "_try", lambda *_: None)
+    monkeypatch.setattr(compiling, "patience_seconds", 0.2)
+    fastest(monkeypatch, "fp16_sums")
+    for _ in range(2):
+        report = attend(backend="auto")
+        assert report.calls == {"torch": 1}
+        assert list(report.fallbacks) == ["triton: its kernels were still compiling, which happens once"]
+    assert cache.entries() == []
+    threading.Timer(0.3, finished.set).start()
+    assert attend().kernels == {"triton/fp16_sums": 1}  # a named back end is waited for
+    assert attend(backend="auto").kernels == {"triton/fp16_sums": 1}
+
+
+@pytest.mark.trials
+@pytest.mark.parametrize(("asked", "applied"), [({"sparsity": 0.8}, "sparse"), ({"precision": "int8"}, "int8")])
+def test_an_exact_step_compiles_the_later_steps_kernel_without_waiting_for_it(asked, applied, card, monkeypatch):
+    card("sm80")
+    begun, finished, compiled = threading.Event(), threading.Event(), []
+
+    def compile(kernel, problem, settings):
+        if approximations := kernel.approximation(problem, settings).applied:
+            begun.set()
+            finished.wait(60)
+            compiled.append(approximations)
+
+    monkeypatch.setattr(kernels.TritonKernel, "compile", compile)
+    monkeypatch.setattr(check, "_try", lambda *_: None)
+    fastest(monkeypatch, "int8")
+    host, tensors = aule.Host(backend="triton", **asked), inputs(torch.float16, 4096, 4096, 16)[:3]
+
+    def step(progress):
+        with host.running(progress), aule.record() as report:
+            host.attention(*tensors)
+        return list(report.kernels)
+
+    assert step(0.0) == ["triton/portable"]
+    assert begun.wait(60)
+    assert compiled == []
+    finished.set()
+    assert step(0.5) == [f"triton/portable+{applied}"]
+    assert compiled == [(applied,)]
+
+
+@pytest.fixture
+def on_an_h100(monkeypatch):
+    facts = SimpleNamespace(major=9, minor=0, name="H100", multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
+    monkeypatch.setattr(cards, "interpreting", lambda: False)
+    return facts
+
+
+@pytest.mark.parametrize("typed", ["sm89", " SM89 ", '"sm_89"'])
+def test_a_stand_in_has_the_other_cards_limits_and_its_own_findings(typed, on_an_h100, monkeypatch):
+    monkeypatch.setenv("AULE_STAND_IN", typed)
+    played = cards.card_of.__wrapped__(torch.device("cuda"))
+    assert (played.arch, played.played_by, played.shared_memory, played.is_hopper) == ("sm89", "sm90", 99 * 1024, False)
+    assert routing.BACKENDS["triton"].identity(aule.Settings()).endswith("standing in as sm89")
+
+
+@pytest.mark.parametrize(
+    ("typed", "major", "words"), [("4090", 9, "must be one of sm80, sm86, sm89"), ("sm89", 8, "cannot run")]
+)
+def test_a_wrong_stand_in(typed, major, words, on_an_h100, monkeypatch):
+    monkeypatch.setenv("AULE_STAND_IN", typed)
+    on_an_h100.major = major
+    with pytest.raises(aule.AuleError, match=words):
+        cards.card_of.__wrapped__(torch.device("cuda"))
