@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 from torch.nn import functional
@@ -20,7 +20,9 @@ def unpatched(func: Callable[..., Any]) -> Callable[..., Any]:
     Those of `torch.nn.functional` report themselves by name. If another library has put a wrapper under that name, the
     mode is given the wrapper, which is already running, and would run it a second time.
     """
-    caller = inspect.currentframe() if not inspect.isbuiltin(func) else None
+    if isinstance(func, BuiltinFunctionType):
+        return func
+    caller = inspect.currentframe()
     for _ in ("this", "the mode", "handle_torch_function"):
         caller = caller and caller.f_back
     if caller is None or caller.f_globals is not vars(functional) or getattr(func, "__code__", None) is caller.f_code:

@@ -121,9 +121,9 @@ def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `torch.compile(module)`, by `module.compile()`, or by compiling its `forward`."""
-    return getattr(module, "_compiled_call_impl", None) is not None or hasattr(
-        module.forward, "_torchdynamo_orig_callable"
-    )
+    own = vars(module)
+    forward = own.get("forward") or type(module).forward  # not bound, which would take most of the time
+    return own.get("_compiled_call_impl") is not None or hasattr(forward, "_torchdynamo_orig_callable")
 
 
 def may_compile_callees() -> bool:

@@ -6,6 +6,8 @@ import math
 import pytest
 import torch
 from support.contract import (
+    GEFORCE,
+    GEFORCE_INT8,
     HOPPER,
     PORTABLE,
     TARGETS,
@@ -18,6 +20,7 @@ from support.contract import (
 )
 
 import aule_kernels as aule
+from aule_kernels.backends.sparse import ranking
 from aule_kernels.backends.triton import mode
 from aule_kernels.backends.triton.approximate import budget, grouping, sparse
 from aule_kernels.backends.triton.approximate.geometry import Geometry
@@ -30,6 +33,9 @@ from aule_kernels.dispatch.trials import check
 from aule_kernels.dispatch.trials.probe import Probe
 
 both_kernels = pytest.mark.parametrize("target", [target_param(each) for each in (HOPPER, PORTABLE) if each in TARGETS])
+every_exact_kernel = pytest.mark.parametrize(
+    "target", [target_param(each) for each in (HOPPER, PORTABLE, *GEFORCE[:1]) if each in TARGETS]
+)
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 
@@ -98,11 +104,30 @@ def test_int8_does_not_hide_a_nan(target):
     assert approximate(target, tensors, precision="int8").isnan().any(-1).nonzero()[:, 2].tolist() == [7]
 
 
-@both_kernels
+@every_exact_kernel
 @both_dtypes
+@pytest.mark.sampled("*portable*", "*-cuda")
 def test_sparse_with_every_block_kept_is_dense(target, dtype, both_groupings):
     tensors = inputs(dtype, 600, 600, 40, heads=2, kv_heads=1)
     assert_matches_reference((approximate(target, tensors, sparsity=1e-9), None), tensors, Options())
+
+
+@pytest.mark.parametrize("target", [target_param(each) for each in GEFORCE[:1] + GEFORCE_INT8])
+@pytest.mark.parametrize("case", ["plain", "padded", "beyond its range"])
+@pytest.mark.sampled("padded-*8bit*", "beyond*-fp16_sums-cpu", "*-cuda")
+def test_a_geforce_kernel_walks_the_same_list_as_the_portable_one(target, case):
+    tensors, precision = clustered(torch.bfloat16, 700), "int8" if target in GEFORCE_INT8 else "exact"
+    if case == "padded":
+        tensors = tensors._replace(mask=torch.arange(700) >= 70)
+    if case == "beyond its range":
+        tensors.key[..., 0] = 2.0**20
+    got, want = (
+        approximate(target, tensors, sparsity=0.5, precision=precision),
+        approximate(PORTABLE, tensors, sparsity=0.5),
+    )
+    assert error(got, want) < (0.025 if precision == "int8" else 0.004)
+    # Its own loop rounds in its own way, and it leaves to fp32 sums what that loop cannot hold.
+    assert ((got != want).float().mean() > 0.05) == (case != "beyond its range")
 
 
 @both_kernels
@@ -178,6 +203,29 @@ def test_routing_and_pooling_match_a_tiled_reference(target, monkeypatch):
         assert error(got[0, head], want[0, head]) < 1.03 * error(heaviest, want[0, head])
 
 
+@pytest.mark.parametrize("target", [target_param(PORTABLE)])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.sampled("True-*", "*-cuda")
+def test_the_triton_planner_ranks_as_the_torch_one_does(target, masked, monkeypatch):
+    seen = []
+    monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
+    monkeypatch.setattr(grouping, "prepare", lambda *_: lambda query, key, bias: (order, order, centre))
+    bias = -torch.rand(1024) if masked else None
+    tensors = inputs(torch.float16, 1024, 1024)._replace(mask=bias)
+    spreads = (torch.rand(32) + 0.5).repeat_interleave(32)[:, None]
+    for each in tensors[:3]:
+        each.copy_(each * spreads + torch.randn(32, 64).repeat_interleave(32, 0))
+    order, centre = torch.arange(1024, device=target.device)[None], torch.zeros(1, 64, device=target.device)
+    approximate(target, tensors, sparsity=0.75)
+    chosen = seen[0].lists[0, 0, :, -8:].cpu().long() - 2  # after the front
+
+    query, key, value = (each[0].float() for each in tensors[:3])
+    own_keys = ranking.OwnKeys((query * key).sum(2), order.cpu())
+    keys = ranking.summarised(key, value, bias[None] if masked else None)
+    (importance,) = ranking.importance_of(query.view(1, -1, target.kernel.list_rows, 64), keys, 1 / 8, own_keys)
+    assert (importance.gather(1, chosen).sum(1) > 0.999 * importance.topk(8).values.sum(1)).all()
+
+
 @both_kernels
 def test_a_token_that_attends_to_itself_keeps_its_own_key(target):
     tensors = clustered(torch.bfloat16, 1200)
@@ -197,12 +245,12 @@ def test_sparse_finds_structure_and_does_not_starve_text(target, precision, both
     assert error(got[:, :, :77], want[:, :, :77]) < 0.08
 
 
-@both_kernels
+@every_exact_kernel
 @pytest.mark.parametrize(
     ("queries", "keys", "kind"),
     [(520, 777, "padding"), (700, 576, "graded"), (520, 600, "by head"), (520, 520, "all hidden"), (520, 777, "none")],
 )
-@pytest.mark.sampled("coarse-*-padding-*", "*-cuda")
+@pytest.mark.sampled("coarse-*-padding-*portable*", "*-cuda")
 def test_key_masks_and_unequal_lengths_with_every_block_kept_are_dense(target, queries, keys, kind, both_groupings):
     tensors = inputs(torch.float16, queries, keys, 40, batch=2, heads=2, kv_heads=2 if kind == "by head" else 1)
     padding = torch.zeros(2, 1, 1, keys, dtype=torch.float16)
@@ -364,4 +412,4 @@ def test_a_host_keeps_early_steps_and_fragile_layers_exact():
         with PORTABLE.pinned(), host.running(progress), aule.record() as report:
             host.attention(*tensors[:3], may_quantise=may_quantise)
         kernels += report.kernels
-    assert ["int8" in kernel for kernel in kernels] == [False, True, True, False]
+    assert ["int8" in kernel for kernel in kernels] == [False, True, False, False]

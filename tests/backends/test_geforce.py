@@ -105,7 +105,7 @@ def test_what_it_refuses_goes_to_the_portable_kernel(target, dtype):
     check_gradients(target, tensors)
     check(target, with_dropout(tensors), dropout_p=0.1, softcap=9.0, window_left=50)
     with target.pinned(fp16_sums=False), pytest.raises(aule.AuleError, match="switched off by the fp16_sums setting"):
-        aule.flash_attention(*target.moved(tensors)[:3])
+        aule.flash_attention(*target.moved(tensors)[:3], causal=False)
 
 
 @pytest.mark.gpu

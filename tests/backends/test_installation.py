@@ -52,7 +52,7 @@ def test_an_old_torch_is_told_to_upgrade(monkeypatch):
 
 
 def test_the_table_knows_the_installed_torch():
-    assert f"=={triton.__version__.rsplit('.', 1)[0]}.*" in installation.remedy() or "==" not in installation.remedy()
+    assert f"=={triton.__version__.rsplit('.', 1)[0]}.*" in installation.remedy()
 
 
 @pytest.mark.parametrize("fault", ["missing", "cannot compile"])

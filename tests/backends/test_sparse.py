@@ -222,7 +222,7 @@ def test_no_more_than_the_share_that_was_asked_for_is_exact():
 def test_the_report_says_so_and_a_host_does_not_take_the_call(backend):
     tensors = clustered(torch.float32, 600)
     host = aule.Host(backend=backend, sparsity=0.8, precision="int8")
-    with host.running(), aule.record() as report, torch.autocast("cpu", enabled=backend == "torch"):
+    with host.running(0.5), aule.record() as report, torch.autocast("cpu", enabled=backend == "torch"):
         host.attention(*tensors[:3], replaced=lambda *_: pytest.fail("the host ran"))
     assert set(report.kernels) < {"cpu/numpy+sparse", "torch/sdpa+sparse"}
     assert "int8 not used: only the triton and vulkan back ends have it" in report.fallbacks

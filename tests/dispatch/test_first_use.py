@@ -121,7 +121,7 @@ def test_the_probe_runs_the_real_calls_compiled_code(arch):
     def compiled(kernel, problem):
         if kernel is triton.HOPPER:
             made = hopper.make_plan(problem, card)
-            programs = [made.main, made.merge, made.lister]
+            programs = made.programs
         else:
             names = portable.PROGRAMS if problem.needs_grad else ["forward"]
             programs = [portable.PROGRAMS[n](problem, card, portable.choose_tile(n, problem, card)) for n in names]

@@ -84,16 +84,14 @@ def test_nothing_waits_until_the_report_is_read():
     assert report.errors == report.errors == {"b/k": (pytest.approx(0.3), 0.5, 3)}
 
 
-@pytest.mark.parametrize(
-    ("given", "meant"), [(0.1, 0.1), (" 0,1", 0.1), ("10%", 0.1), (1, 1), (0, 0), (None, 0), ("Off", 0)]
-)
+@pytest.mark.parametrize(("given", "meant"), [(0.1, 0.1), (" 0,1", 0.1), ("10%", 0.1), (0, 0), (None, 0), ("Off", 0)])
 def test_max_error_as_users_write_it(given, meant):
     assert aule.Settings(max_error=given).max_error == meant
 
 
-@pytest.mark.parametrize("given", [-0.1, 1.5, 10, math.nan, "low", True])
+@pytest.mark.parametrize("given", [-0.1, 1, "100%", 1.5, 10, math.nan, "low", True])
 def test_a_wrong_max_error(given):
-    with pytest.raises(ValueError, match=r"max_error is .*, but it must be between 0 and 1"):
+    with pytest.raises(ValueError, match=r"max_error is .*, but it must be a relative error below 1"):
         aule.Settings(max_error=given)
 
 

@@ -86,7 +86,7 @@ def test_every_family_with_default_settings(family):
 
 @both_models
 def test_the_general_route_is_right_too(family, monkeypatch):
-    monkeypatch.setattr(twins, "rebound", lambda owner, layer: None)
+    monkeypatch.setattr(twins, "rebound", lambda *_: None)
     monkeypatch.setattr(twins, "_twin_class", twins._twin_class.__wrapped__)
     model, stock, inputs = pair(family)
     assert_same(aule.enable(model), stock, inputs)

@@ -64,6 +64,8 @@ def portable_programs():
             call = problem(torch.float16, 64, training=True)._replace(**changes)
             for kernel, build in plan.PROGRAMS.items():
                 yield f"{kernel} {changes}", call.dtype, build(call, card, plan.choose_tile(kernel, call, card))
+    for mask in ("rows", "keys"):
+        yield "a mask's list", torch.float32, plan.programs(problem(torch.float16, 64, mask=mask), card, Mode())[1]
     yield "the check of cu_seqlens", torch.float32, plan.validation_program(call._replace(sequences=9))
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
     extras = extras._replace(mask=problem(torch.float16, 64, mask="keys").mask)
@@ -80,7 +82,7 @@ def hopper_programs():
     for call in calls:
         made = make_plan(call, card)
         yield f"hopper {call}", call.dtype, made.main
-        yield from ((f"hopper's pass {call}", torch.float32, each) for each in (made.merge, made.lister) if each)
+        yield from ((f"hopper's pass {call}", torch.float32, each) for each in made.programs[1:] if each)
 
 
 def hopper_backward_programs():
@@ -106,7 +108,7 @@ def sparse_programs(call, quantised, masked, adaptive=False):
         yield (
             f"{kernel.name} {layout}",
             call.dtype,
-            kernel.dense_programs(geometry.listed(call, layout), card, layout.mode)[0],
+            kernel.dense(call, settings).programs(geometry.listed(call, layout), card, layout.mode)[0],
         )
 
 
@@ -120,7 +122,7 @@ def approximate_programs():
             yield (
                 f"{kernel.name} int8",
                 each.dtype,
-                kernel.dense_programs(int8.quantised(each), card, Mode(int8=True))[0],
+                kernel.dense(each, Settings()).programs(int8.quantised(each), card, Mode(int8=True))[0],
             )
     yield from sparse_programs(problem(torch.bfloat16, 128, COARSE_LENGTH), quantised=False, masked=False)
     yield from sparse_programs(call, quantised=True, masked=True, adaptive=True)

@@ -13,7 +13,6 @@ from assembly import ceilings, scratch_in_loops
 
 import aule_kernels as aule
 from aule_kernels.backends.triton import PORTABLE, kernels
-from aule_kernels.backends.triton.approximate.geometry import Geometry, listed
 from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.backends.triton.runtime.launch import check_parameters
 from aule_kernels.core.problem import Options, Tensors, describe
@@ -37,6 +36,9 @@ def calls():
     """Flux first."""
     yield from ((problem(BF16, 128), settings) for settings in (EXACT, INT8))
     yield problem(FP16, 40), EXACT
+    yield from (
+        (problem(BF16, 128), aule.Settings(precision=each, sparsity=0.8)) for each in ("int8", "exact")[: 1 + full]
+    )
     if card.is_amd:
         yield from ((problem(dtype, width), EXACT) for dtype, width in ((FP16, 64), (BF16, 512)))
     if full:
@@ -51,13 +53,9 @@ def programs():
         names = set()
         for kernel in PORTABLE.rivals(call, settings):
             name = "+".join((kernel.name, *kernel.approximation(call, settings).applied))
-            if (settings is EXACT or "int8" in name) and ((full and not call.mask) or name not in names):
+            if (settings is EXACT or "+" in name) and ((full and not call.mask) or name not in names):
                 names.add(name)
                 yield name, call, kernel.programs(call, settings)[0]
-    for quantised in (False, True) if card.is_amd else ():
-        call = problem(BF16, 128)
-        geometry = Geometry.of(call, aule.Settings(sparsity=0.8), PORTABLE.list_rows, quantised)
-        yield "sparse", call, PORTABLE.dense_programs(listed(call, geometry), card, geometry.mode)[0]
 
 
 def facts(name, call, program):

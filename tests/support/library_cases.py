@@ -210,7 +210,7 @@ def two_samplers_share_one_range():
 def a_vae_is_exact_whatever_the_environment():
     vae = comfy.sd.VAE(comfy.utils.load_torch_file(str(MODELS / "vae/tiny_vae16.safetensors")))
     asked = {"precision": "int8", "approximate_range": (0, 1)}
-    with mock.patch("aule_kernels.core.settings.environment", lambda: asked), aule.record() as report:
+    with mock.patch("aule_kernels.core.settings.environment", lambda: asked), aule.record() as report, torch.no_grad():
         comfyui_aule.AuleVAEPatch().patch(vae, backend="cpu")[0].decode(torch.randn(1, 16, 4, 4))
     assert report.calls == {"cpu": 1} and "int8" not in str(report)
 

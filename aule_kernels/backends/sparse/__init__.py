@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import torch
 
+from aule_kernels.backends import fast_modes
 from aule_kernels.backends.base import LACKING, Approximation, Forward, Kernel
 from aule_kernels.backends.sparse.forward import AttendToPicks, sparse_attention
 from aule_kernels.backends.sparse.gathering import Gathering
 from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
 
-MAX_HEAD_DIM = 128
 # Below these, sorting and gathering cost more than they save.
 MIN_LENGTH = 8192
 MIN_SPARSITY = 0.7
@@ -24,19 +24,11 @@ MIN_SPARSITY = 0.7
 def objection(problem: Problem, settings: Settings) -> str | None:
     if "sparse" not in settings.approximations:
         return "it is not asked for"
-    width = max(problem.head_dim, problem.value_dim)
-    checks = {
-        f"head_dim {width} is above {MAX_HEAD_DIM}": width > MAX_HEAD_DIM,
-        "it is inference-only": problem.needs_grad,
-        "the call needs an exact log-sum-exp": problem.needs_lse,
-        **dict.fromkeys((f"no support for {extra}" for extra in problem.extras), True),
-        "the call is short, or cross-attention": min(problem.queries, problem.keys) < MIN_LENGTH,
-        "the call is causal, or has a mask for each query": problem.banded
-        or (problem.mask and problem.mask.strides[2]),
+    own = {
         "it does not take float64": problem.dtype == torch.float64,
         f"without Triton, a sparsity below {MIN_SPARSITY} gains nothing": 0 < settings.sparsity < MIN_SPARSITY,
     }
-    return next((why for why, holds in checks.items() if holds), None)
+    return fast_modes.objection("sparse", problem, MIN_LENGTH, own)
 
 
 class SparseKernel(Kernel):

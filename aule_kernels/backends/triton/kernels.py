@@ -1,8 +1,10 @@
 """What each Triton kernel takes, and how it is planned. Triton itself is imported on first use."""
 
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -30,10 +32,21 @@ if TYPE_CHECKING:
     from aule_kernels.backends.triton.runtime.program import Program
 
 
+class DenseKernel(NamedTuple):
+    programs: Callable[[Problem, Card, Mode], Sequence["Program | None"]]
+    prepare: Callable[[Problem, Card, Mode], Dense]
+
+    @classmethod
+    def of(cls, plan: ModuleType, **choices: object) -> "DenseKernel":
+        return cls(functools.partial(plan.programs, **choices), functools.partial(plan.prepare, **choices))
+
+
 class TritonKernel(Kernel):
     """With `exact`, it leaves int8 out even if that is asked for, so that the race can tell if int8 pays."""
 
     probe_keys = 461
+    list_rows = 128  # in a sparse call, the queries that share their keys: a thread block's at most
+    rounds_its_own = False  # to int8, with no help from the passes
 
     def __init__(self, tile: Tile | None = None, exact: bool = False) -> None:
         self.tile, self.exact = tile, exact
@@ -53,9 +66,43 @@ class TritonKernel(Kernel):
             return length, length
         return 203, 77 if problem.keys <= FEW_KEYS else self.probe_keys
 
-    def programs(self, problem: Problem, settings: Settings) -> Sequence["Program | None"]:
-        """Those that take long to compile."""
+    def dense(self, problem: Problem, settings: Settings) -> DenseKernel:
+        """What takes the call once any passes have rewritten it."""
         raise NotImplementedError
+
+    def _passes_round(self, applied: Sequence[str]) -> bool:
+        return "int8" in applied and not self.rounds_its_own
+
+    def programs(self, problem: Problem, settings: Settings) -> Sequence["Program | None"]:
+        """Those that take long to compile, the main one first."""
+        from aule_kernels.backends.triton.approximate import grouping, int8, sparse
+        from aule_kernels.backends.triton.approximate.geometry import Geometry, listed
+
+        card, applied = card_of(problem.device), self.approximation(problem, settings).applied
+        dense = self.dense(problem, settings)
+        if "sparse" in applied:
+            geometry = Geometry.of(problem, settings, self.list_rows, self._passes_round(applied))
+            passes = itertools.chain(*grouping.programs(problem, card), sparse.programs(problem, geometry, card))
+            return [*dense.programs(listed(problem, geometry), card, geometry.mode), *passes]
+        if self._passes_round(applied):
+            return dense.programs(int8.quantised(problem), card, Mode(int8=True))
+        return dense.programs(problem, card, EXACT)
+
+    def prepare(self, problem: Problem, settings: Settings) -> Forward:
+        from aule_kernels.backends.triton.approximate import int8, sparse
+        from aule_kernels.backends.triton.approximate.geometry import Geometry
+
+        card, applied = card_of(problem.device), self.approximation(problem, settings).applied
+        dense = self.dense(problem, settings)
+        if "sparse" in applied:
+            geometry = Geometry.of(problem, settings, self.list_rows, self._passes_round(applied))
+            return sparse.prepare(dense.prepare, problem, card, geometry, settings.max_error)
+        if self._passes_round(applied):
+            return int8.prepare(dense.prepare, problem, card, self.int8_key_block(problem))
+        return dense.prepare(problem, card, EXACT)
+
+    def int8_key_block(self, problem: Problem) -> int:
+        return KEY_BLOCK
 
     def compile(self, problem: Problem, settings: Settings) -> None:
         from aule_kernels.backends.triton.runtime.program import compile_all
@@ -65,7 +112,6 @@ class TritonKernel(Kernel):
 
 class PortableKernel(TritonKernel):
     name = "portable"
-    list_rows = 128  # in a sparse call, the queries that share their keys: a thread block's at most
     max_head_dim = 512
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
@@ -76,65 +122,28 @@ class PortableKernel(TritonKernel):
 
     def rivals(self, problem: Problem, settings: Settings, wide: bool = False) -> Sequence[Kernel]:
         card, applied = card_of(problem.device), self.approximation(problem, settings).applied
-        if "sparse" in applied or card.is_interpreter:
+        if card.is_interpreter:
             return (self,)
-        exact: list[Kernel] = [type(self)(exact=True) if applied else self]
-        if card.is_hopper or not tuning.has_variants(problem):
-            return [self, *exact] if applied else exact
+        has_variants = tuning.has_variants(problem) and not card.is_hopper
 
-        def taking(kernels: Sequence[Kernel]) -> list[Kernel]:
+        def on_geforce(kind: type["Fp16SumsKernel"], tiles: list[Tile], exact: bool = False) -> list[Kernel]:
+            gains = card.gains_from_int8_values if kind.int8_values else card.gains_from_fp16_sums
+            kernels = [kind(tile, exact) for tile in tiles if gains and has_variants]
             return [kernel for kernel in kernels if not kernel.refusals(problem, settings)]
 
-        exact += [PortableKernel(tile, exact=True) for tile in tuning.portable_tiles(problem, card, wide)]
-        if card.gains_from_fp16_sums:
-            exact = taking([Fp16SumsKernel(tile, exact=True) for tile in tuning.fp16_tiles(problem, wide)]) + exact
-        if not applied:
-            return exact
-        tiles = tuning.int8_tiles(problem, card, wide)
-        with_int8_values = taking([Int8ValuesKernel(tile) for tile in tiles] * card.gains_from_int8_values)
-        with_fp16_sums = taking([Fp16SumsKernel(tile) for tile in tiles] * card.gains_from_fp16_sums)
-        if wide:
-            return [*with_int8_values, *with_fp16_sums, self, *exact]
-        return [*(with_int8_values or with_fp16_sums or [self]), *exact]
+        fp16_tiles, int8_tiles = tuning.fp16_tiles(problem, wide), tuning.int8_tiles(problem, card, wide)
+        in_int8 = [*on_geforce(Int8ValuesKernel, int8_tiles), *on_geforce(Fp16SumsKernel, int8_tiles), self]
+        if "sparse" in applied:  # its kernels are timed only against one another
+            fastest = in_int8[:-1] if "int8" in applied else on_geforce(Fp16SumsKernel, fp16_tiles)
+            return [*fastest[:1], self]
+        exact = [*on_geforce(Fp16SumsKernel, fp16_tiles, exact=True), type(self)(exact=True) if applied else self]
+        exact += [PortableKernel(tile, True) for tile in tuning.portable_tiles(problem, card, wide) if has_variants]
+        return [*in_int8[: None if wide else 1], *exact] if applied else exact
 
-    def int8_key_block(self, problem: Problem) -> int:
-        return KEY_BLOCK
-
-    def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
+    def dense(self, problem: Problem, settings: Settings) -> DenseKernel:
         from aule_kernels.backends.triton.portable import plan
 
-        return plan.prepare(problem, card, mode, self.tile and tuning.fitted(self.tile, problem))
-
-    def dense_programs(self, problem: Problem, card: Card, mode: Mode) -> Sequence["Program | None"]:
-        from aule_kernels.backends.triton.portable import plan
-
-        tile = tuning.fitted(self.tile, problem) if self.tile else plan.choose_tile("forward", problem, card, mode)
-        return [plan.forward_program(problem, card, tile, mode)]
-
-    def programs(self, problem: Problem, settings: Settings) -> Sequence["Program | None"]:
-        from aule_kernels.backends.triton.approximate import grouping, int8, sparse
-        from aule_kernels.backends.triton.approximate.geometry import Geometry, listed
-
-        card, applied = card_of(problem.device), self.approximation(problem, settings).applied
-        if "sparse" in applied:
-            geometry = Geometry.of(problem, settings, self.list_rows, "int8" in applied)
-            passes = itertools.chain(*grouping.programs(problem, card), sparse.programs(problem, geometry, card))
-            return [*self.dense_programs(listed(problem, geometry), card, geometry.mode), *passes]
-        if "int8" in applied:
-            return self.dense_programs(int8.quantised(problem), card, Mode(int8=True))
-        return self.dense_programs(problem, card, EXACT)
-
-    def prepare(self, problem: Problem, settings: Settings) -> Forward:
-        from aule_kernels.backends.triton.approximate import int8, sparse
-        from aule_kernels.backends.triton.approximate.geometry import Geometry
-
-        card, applied = card_of(problem.device), self.approximation(problem, settings).applied
-        if "sparse" in applied:
-            geometry = Geometry.of(problem, settings, self.list_rows, "int8" in applied)
-            return sparse.prepare(self.prepare_dense, problem, card, geometry, settings.max_error)
-        if "int8" in applied:
-            return int8.prepare(self.prepare_dense, problem, card, self.int8_key_block(problem))
-        return self.prepare_dense(problem, card, EXACT)
+        return DenseKernel.of(plan, tile=self.tile and tuning.fitted(self.tile, problem))
 
     def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
         from aule_kernels.backends.triton.portable import plan
@@ -166,16 +175,10 @@ class HopperKernel(PortableKernel):
 
         return plan.choose_config(problem, Mode(int8=True)).keys
 
-    def prepare_dense(self, problem: Problem, card: Card, mode: Mode) -> Dense:
+    def dense(self, problem: Problem, settings: Settings) -> DenseKernel:
         from aule_kernels.backends.triton.hopper import plan
 
-        return plan.prepare(problem, card, mode)
-
-    def dense_programs(self, problem: Problem, card: Card, mode: Mode) -> Sequence["Program | None"]:
-        from aule_kernels.backends.triton.hopper import plan
-
-        made = plan.make_plan(problem, card, mode)
-        return [made.main, made.merge, made.lister]
+        return DenseKernel.of(plan)
 
     def prepare_backward(self, problem: Problem, settings: Settings) -> Backward:
         from aule_kernels.backends.triton.hopper import backward_plan
@@ -193,6 +196,7 @@ class Fp16SumsKernel(TritonKernel):
     max_head_dim = 128
     takes_extras = False
     trains = False
+    rounds_its_own = True
     int8_values = False
 
     def refusals(self, problem: Problem, settings: Settings) -> list[str]:
@@ -204,21 +208,15 @@ class Fp16SumsKernel(TritonKernel):
         }
         return super().refusals(problem, settings) + [reason for reason, holds in checks.items() if holds]
 
-    def _planned_from(self, problem: Problem, settings: Settings) -> tuple[Problem, Card, Tile, bool, bool]:
+    def dense(self, problem: Problem, settings: Settings) -> DenseKernel:
+        from aule_kernels.backends.triton.geforce import plan
+
         assert self.tile is not None
-        int8_scores = self.int8_values or "int8" in self.approximation(problem, settings).applied
-        return problem, card_of(problem.device), tuning.fitted(self.tile, problem), int8_scores, self.int8_values
-
-    def programs(self, problem: Problem, settings: Settings) -> Sequence["Program | None"]:
-        from aule_kernels.backends.triton.geforce import plan
-
-        made = plan.make_plan(*self._planned_from(problem, settings))
-        return [made.main, made.convert]
-
-    def prepare(self, problem: Problem, settings: Settings) -> Forward:
-        from aule_kernels.backends.triton.geforce import plan
-
-        return plan.prepare(*self._planned_from(problem, settings))
+        applied, tile = self.approximation(problem, settings).applied, tuning.fitted(self.tile, problem)
+        if "sparse" in applied:
+            tile = tile._replace(keys=min(tile.keys, key_group(problem, settings)))
+        int8_scores = self.int8_values or "int8" in applied
+        return DenseKernel.of(plan, tile=tile, int8_scores=int8_scores, int8_values=self.int8_values)
 
 
 class Int8ValuesKernel(Fp16SumsKernel):

@@ -1,13 +1,14 @@
 """How the dense kernels are asked for int8 or sparse attention, and which calls may have them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from aule_kernels.backends import fast_modes
 from aule_kernels.backends.base import Approximation, Result
 from aule_kernels.backends.sparse import ranking
-from aule_kernels.backends.triton.runtime.arguments import FLOATS, INTEGERS, Pointer
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, INTEGERS, Layout, Pointer, Wide
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 from aule_kernels.core.settings import Settings
 
@@ -15,7 +16,6 @@ KEY_BLOCK = 64  # keys that share an int8 scale in a dense call
 GROUP = ranking.GROUP  # of a sparse call's queries, and of its keys
 # From here on, groups of keys are twice as large. They are still alike, and half as many means take half the time.
 COARSE_LENGTH = 24_000
-MAX_HEAD_DIM = 128
 # Below these, the passes before the kernel cost more than they save.
 MIN_INT8_LENGTH = 1024
 MIN_SPARSE_LENGTH = 4096
@@ -30,6 +30,13 @@ class Aids(NamedTuple):
     lists: Any = None  # (batch, heads, query blocks, 2 + listed)
     key_bias: Any = None  # (batch, key heads, keys)
     out_rows: Any = None  # (batch, heads, queries): where each query's output goes
+
+
+def list_layout(counts: Sequence[int], length: int) -> Layout:
+    """Of lists for so many batch entries, heads and blocks. A count of 1 stands for all."""
+    (batch, heads, blocks), pitch = counts, length + 2
+    steps = (heads * blocks * pitch * (batch > 1), blocks * pitch * (heads > 1), pitch * (blocks > 1))
+    return Layout(Wide(steps[0]), Wide(steps[1]), Wide(steps[2]), None)
 
 
 class Mode(NamedTuple):
@@ -52,6 +59,11 @@ class Mode(NamedTuple):
         scales, bias = FLOATS if self.int8 else None, FLOATS if self.key_bias else None
         return Aids(scales, scales, INTEGERS, bias, ORDER) if self.listed else Aids(scales, scales)
 
+    def list_layout(self, problem: Problem) -> Layout | None:
+        if not self.listed:
+            return None
+        return list_layout((problem.batch, problem.heads, -(-problem.queries // self.list_rows)), self.listed)
+
 
 EXACT, NO_AIDS = Mode(), Aids()
 Dense = Callable[..., Result]  # of Tensors, and Aids
@@ -63,26 +75,11 @@ def key_group(problem: Problem, settings: Settings) -> int:
 
 
 def approximation(problem: Problem, settings: Settings) -> Approximation:
-    width = max(problem.head_dim, problem.value_dim)
-    _, per_head, per_query, _ = problem.mask.strides if problem.mask else (0, 0, 0, 0)
-    shared = {
-        "it needs fp16 or bf16": problem.dtype not in HALF_DTYPES,
-        f"head_dim {width} is above {MAX_HEAD_DIM}": width > MAX_HEAD_DIM,
-        "it is inference-only": problem.needs_grad,
-        "the call needs an exact log-sum-exp": problem.needs_lse,
-        **dict.fromkeys((f"no support for {extra}" for extra in problem.extras), True),
+    in_16_bits = {"it needs fp16 or bf16": problem.dtype not in HALF_DTYPES}
+    masks_differ = problem.group > 1 and problem.mask is not None and problem.mask.strides[1] != 0
+    sparse = in_16_bits | {"heads that share their keys have masks of their own": masks_differ}
+    objections = {
+        "int8": fast_modes.objection("int8", problem, MIN_INT8_LENGTH, in_16_bits),
+        "sparse": fast_modes.objection("sparse", problem, MIN_SPARSE_LENGTH, sparse),
     }
-    own = {
-        "int8": {"the call is short": min(problem.queries, problem.keys) < MIN_INT8_LENGTH},
-        "sparse": {
-            "the call is short, or cross-attention": min(problem.queries, problem.keys) < MIN_SPARSE_LENGTH,
-            "the call is causal, or has a mask for each query": problem.banded or per_query != 0,
-            "heads that share their keys have masks of their own": problem.group > 1 and per_head != 0,
-        },
-    }
-    return Approximation.of(
-        {
-            name: next((why for why, holds in (shared | own[name]).items() if holds), None)
-            for name in settings.approximations
-        }
-    )
+    return Approximation.of({name: objections[name] for name in settings.approximations})

@@ -10,7 +10,6 @@ from aule_kernels.backends.base import Result, full_precision
 from aule_kernels.backends.vulkan.variants import WORD_BYTES, padded
 from aule_kernels.core.problem import Problem, Tensors
 
-MAX_HEAD_DIM = 128
 MIN_LENGTH = 1024  # below this, the passes cost more than they save
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from aule_kernels.backends import fast_modes
 from aule_kernels.backends.base import Kernel, Result
 from aule_kernels.backends.sparse import SparseKernel, WithSparse
 from aule_kernels.backends.sparse.forward import AttendToPicks
@@ -34,15 +35,11 @@ REHEARSAL_SECONDS = 120  # enough for a slow driver to compile
 
 
 def _int8_refusal(problem: Problem, settings: Settings) -> str | None:
-    adapter, width = adapter_in_use(settings), max(problem.head_dim, problem.value_dim)
-    checks = {
-        "the device has no int8 dot products": not adapter.has_int8_dots,
-        f"head_dim {width} is above {int8.MAX_HEAD_DIM}": width > int8.MAX_HEAD_DIM,
-        "the call needs an exact log-sum-exp": problem.needs_lse,
-        "the call is short": min(problem.queries, problem.keys) < int8.MIN_LENGTH,
-        "the device has too little shared memory": variants.int8(problem, adapter, False) is None,
-    }
-    return next((why for why, holds in checks.items() if holds), None)
+    adapter = adapter_in_use(settings)
+    if not adapter.has_int8_dots:
+        return "the device has no int8 dot products"
+    own = {"the device has too little shared memory": variants.int8(problem, adapter, False) is None}
+    return fast_modes.objection("int8", problem, int8.MIN_LENGTH, own)
 
 
 class ScalarKernel(WithSparse):

@@ -1,7 +1,11 @@
 """The kernels that walk over all of a call's tokens: they quantise and label them."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
+
+from aule_kernels.backends.triton.blocks.numbers import int8_step, largest, to_int8
 
 
 @triton.jit
@@ -46,13 +50,8 @@ def load_centre(Centres, head, DEPTH: tl.constexpr):
 @triton.jit
 def to_steps(values, SHARED: tl.constexpr):
     """int8 values, and the scale of each row, or the one that they share."""
-    # int8 cannot hold a NaN, so the scale carries it. A maximum of floats would drop it.
-    magnitudes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    largest = (tl.max(magnitudes) if SHARED else tl.max(magnitudes, 1)).to(tl.float32, bitcast=True)
-    factor = 127 / tl.maximum(largest, 1e-30)
-    # Beside 1.5 * 2^23 a float rounds to an integer in its low bits, much faster than it converts to one.
-    steps = tl.fma(values, factor if SHARED else factor[:, None], 12582912.0).to(tl.int32, bitcast=True)
-    return steps.to(tl.int8), largest / 127
+    peak = largest(values) if SHARED else largest(values, 1)
+    return to_int8(values, peak if SHARED else peak[:, None]), int8_step(peak)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """The kernels that find, for each block of queries, the groups of keys that it attends to exactly."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 import triton

@@ -4,6 +4,8 @@ The sampled rows come from many blocks, so each has a ranking of its own. The ke
 every mean, and hides for each row the one of the two that it does not see.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 import triton
@@ -11,6 +13,7 @@ import triton.language as tl
 
 from aule_kernels.backends.triton.approximate.kernels import dot, find_head, load_rows
 from aule_kernels.backends.triton.blocks.scores import NEG_INF
+from aule_kernels.backends.triton.blocks.softmax import Softmax, empty_softmax, lse_of, output_of, weigh
 
 
 class Sampled(NamedTuple):
@@ -41,8 +44,7 @@ def attend_to_sample(
     if QueryScales is not None:  # 16 bits hold int8 exactly
         query, scale = query.to(tl.float32).to(DTYPE), scale * tl.load(QueryScales + head * queries + rows)[:, None]
 
-    out, row_sum = tl.zeros([ROWS, VALUE_DEPTH], tl.float32), tl.zeros([ROWS], tl.float32)
-    row_max = tl.full([ROWS], NEG_INF, tl.float32)
+    softmax = empty_softmax(ROWS, VALUE_DEPTH)
     for tile in range(part, keys // KEY_GROUP, PARTS):
         places = tile * KEY_GROUP + tl.arange(0, KEY_GROUP)
         key = load_rows(KeyHead, key_layout, places, places < keys, DIM, DEPTH)
@@ -64,14 +66,12 @@ def attend_to_sample(
             is_hidden = tl.broadcast_to(tl.load(Ranks + (tile - front // KEY_GROUP)) >= kept, [ROWS, KEY_GROUP])
         scores = tl.where(is_hidden, NEG_INF, scores + bias[None, :])
 
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        finite_max = tl.where(new_max == NEG_INF, 0.0, new_max)
-        weights, rescale = tl.exp(scores - finite_max[:, None]), tl.exp(row_max - finite_max)
+        weights, rescale, row_sum, row_max = weigh(softmax, scores, True)
         value = load_rows(ValueHead, value_layout, places, places < keys, VALUE_DIM, VALUE_DEPTH)
-        out = dot(weights.to(DTYPE), value, out * rescale[:, None], INTERPRETED)
-        row_sum, row_max = row_sum * rescale + tl.sum(weights, 1), new_max
+        softmax = Softmax(
+            (dot(weights.to(DTYPE), value, softmax.out[0] * rescale[:, None], INTERPRETED),), row_sum, row_max
+        )
 
     slots = (head * PARTS + part) * SAMPLED + own
-    out *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
-    tl.store(Parts + slots[:, None] * VALUE_DEPTH + tl.arange(0, VALUE_DEPTH)[None, :], out)
-    tl.store(Lses + slots, row_max + tl.log(row_sum))
+    tl.store(Parts + slots[:, None] * VALUE_DEPTH + tl.arange(0, VALUE_DEPTH)[None, :], output_of(softmax)[0])
+    tl.store(Lses + slots, lse_of(softmax, True))

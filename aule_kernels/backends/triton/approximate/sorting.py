@@ -1,5 +1,7 @@
 """The kernels that copy tokens into their groups, and describe each group. A thread block takes one."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 import triton
@@ -14,6 +16,7 @@ from aule_kernels.backends.triton.approximate.kernels import (
     to_steps,
 )
 from aule_kernels.backends.triton.blocks.scores import LOG2_E
+from aule_kernels.backends.triton.blocks.softmax import finite
 
 LEAST_SPREAD = tl.constexpr(1e-30)
 LOST_IN_ROUNDING = tl.constexpr(2.0**-20)
@@ -76,7 +79,7 @@ def _mean_and_spread(tokens, shares):
 def _shares(bias):
     """Each token's share in its group's mean, and the log2 of their mean weight. If all are hidden, the mean is 0."""
     largest = tl.max(bias)
-    weights = tl.exp(bias - tl.where(largest == -float("inf"), 0.0, largest))
+    weights = tl.exp(bias - finite(largest))
     total = tl.maximum(tl.sum(weights), 1.0)
     return weights / total, largest * LOG2_E + tl.log2(total / bias.shape[0])
 

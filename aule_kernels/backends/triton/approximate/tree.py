@@ -7,6 +7,8 @@ There is little arithmetic here, and the time is in waiting. So a vector is held
 and its product with a square one is one trip through the tensor cores.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """Arithmetic on fp16 pairs, and between integers and floats, in the fewest instructions."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 
@@ -9,6 +11,7 @@ from aule_kernels.backends.triton.blocks.products import in_lanes
 # bits can be read as a float. Either is much faster than a conversion.
 INTEGER_ZERO = tl.constexpr(12582912.0)
 INTEGER_ZERO_BITS = tl.constexpr(0x4B400000)
+SMALLEST_UNIT = tl.constexpr(2.0**-100)
 
 
 @triton.jit
@@ -31,6 +34,17 @@ def largest(values, AXIS: tl.constexpr = None):
 @triton.jit
 def larger(left, right):
     return tl.maximum(magnitude_bits(left), magnitude_bits(right)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def to_int8(values, peak):
+    """In steps of `int8_step(peak)`. int8 cannot hold a NaN, so `peak` must come from `largest`, and carry it."""
+    return tl.fma(values, 127 / tl.maximum(peak, SMALLEST_UNIT), INTEGER_ZERO).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def int8_step(peak):
+    return peak / 127
 
 
 @triton.jit

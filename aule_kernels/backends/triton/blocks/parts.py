@@ -3,9 +3,12 @@
 The parts are a tuple. MAIN and TAIL are their widths, and TAIL is 0 where there is one part.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.triton.blocks.numbers import larger, largest
 from aule_kernels.backends.triton.blocks.products import row_products
 from aule_kernels.backends.triton.blocks.tiles import load_tile, store_tile
 
@@ -85,3 +88,11 @@ def in_registers(parts, C: tl.constexpr):
         return held
     else:
         return parts
+
+
+@triton.jit
+def largest_of_parts(parts, AXIS: tl.constexpr = None):
+    peak = largest(parts[0].to(tl.float32), AXIS)
+    for i in tl.static_range(1, len(parts)):
+        peak = larger(peak, largest(parts[i].to(tl.float32), AXIS))
+    return peak

@@ -1,5 +1,7 @@
 """Products of tiles. fp32 keeps all its bits: Triton's default for it, tf32, keeps only 11."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -3,6 +3,8 @@
 Rows and keys come as broadcastable index tensors, so the same code serves a transposed tile.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 import triton
@@ -107,6 +109,6 @@ def to_scores(products, scale, rows, keys, scoring, rule, MASKED: tl.constexpr, 
 
 
 @triton.jit
-def exp(difference, C: tl.constexpr):
-    """Of a difference of scores."""
-    return tl.exp2(difference * LOG2_E if C.natural_units else difference)
+def exp(difference, NATURAL: tl.constexpr):
+    """Of a difference of scores, in natural units or in base 2."""
+    return tl.exp2(difference * LOG2_E if NATURAL else difference)

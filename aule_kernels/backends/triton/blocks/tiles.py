@@ -1,5 +1,7 @@
 """Finding, loading and storing tiles."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 import triton

@@ -5,17 +5,19 @@ near the mean serves, so it comes from a small sample of the head. So does the u
 range. Every thread block takes the same sample, which costs less than a launch of its own would.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton.blocks.numbers import larger, largest, rounded_bits
+from aule_kernels.backends.triton.blocks.block import load_keys, load_values
+from aule_kernels.backends.triton.blocks.numbers import SMALLEST_UNIT, int8_step, larger, largest, to_int8
+from aule_kernels.backends.triton.blocks.parts import largest_of_parts
 from aule_kernels.backends.triton.blocks.tiles import Matrix, Sequence, per_key
-from aule_kernels.backends.triton.portable.forward import load_keys, load_values
 
 PASS_KEYS = tl.constexpr(128)  # for one thread block
 # The sample's largest value becomes 2 to 4, which leaves fp16 room for larger values and for their sums.
 FP16_UNIT = tl.constexpr(0.5)
-SMALLEST_UNIT = tl.constexpr(2.0**-100)
 # No column's unit is below this share of the largest, so that one that the sample found flat cannot swamp a tile.
 SMALLEST_COLUMN = tl.constexpr(2.0**-4)
 
@@ -43,14 +45,6 @@ def _reframed(parts, centres, factors):
 
 
 @triton.jit
-def _largest(parts):
-    peak = largest(parts[0])
-    for i in tl.static_range(1, len(parts)):
-        peak = larger(peak, largest(parts[i]))
-    return peak
-
-
-@triton.jit
 def longest_row(parts):
     squares = tl.zeros([parts[0].shape[0]], tl.float32)
     for i in tl.static_range(len(parts)):
@@ -67,16 +61,16 @@ def _store_vectors(Target, parts):
 @triton.jit
 def _store_tile(Target, parts, rows, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, Scale):
     """In fp16, or in int8 with one scale. Returns the largest magnitude."""
-    peak = _largest(parts)
+    peak = largest_of_parts(parts)
     for i in tl.static_range(len(parts)):
         columns = tl.arange(0, parts[i].shape[1]) + i * parts[0].shape[1]
         if Target.dtype.element_ty == tl.int8:
-            narrowed = rounded_bits(parts[i] * (127 / tl.maximum(peak, SMALLEST_UNIT))).to(tl.int8)
+            narrowed = to_int8(parts[i], peak)
         else:
             narrowed = parts[i].to(tl.float16)
         tl.store(Target + rows[:, None] * ROW_STRIDE + columns[None, :] * COLUMN_STRIDE, narrowed)
     if Target.dtype.element_ty == tl.int8:
-        tl.store(Scale, peak / 127)
+        tl.store(Scale, int8_step(peak))
     return peak
 
 
@@ -96,7 +90,7 @@ def _value_frame(sample, C: tl.constexpr):
     centres, units = _means(sample), ()
     if C.int8_values:
         spreads = _reframed(sample, centres, (1.0, 1.0))
-        least = tl.maximum(_largest(spreads) * SMALLEST_COLUMN, SMALLEST_UNIT)
+        least = tl.maximum(largest_of_parts(spreads) * SMALLEST_COLUMN, SMALLEST_UNIT)
         for i in tl.static_range(len(sample)):
             units = units + (tl.maximum(largest(spreads[i], 0), least),)
         return centres, units
@@ -104,7 +98,7 @@ def _value_frame(sample, C: tl.constexpr):
         zeros = ()
         for i in tl.static_range(len(sample)):
             zeros = zeros + (tl.zeros_like(centres[i]),)
-        peak = tl.maximum(_largest(_reframed(sample, zeros, (1.0, 1.0))), SMALLEST_UNIT)
+        peak = tl.maximum(largest_of_parts(_reframed(sample, zeros, (1.0, 1.0))), SMALLEST_UNIT)
         unit = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * FP16_UNIT
         for i in tl.static_range(len(sample)):
             units = units + (zeros[i] + unit,)
@@ -137,12 +131,12 @@ def convert(inputs, converted, layouts, shape, scale, C: tl.constexpr):
     key_peak, value_peak, rows = tl.zeros([], tl.float32), tl.zeros([], tl.float32), tl.arange(0, C.keys)
     for tile in range(block * (PASS_KEYS // C.keys), tl.minimum((block + 1) * (PASS_KEYS // C.keys), tiles)):
         place = tl.cast(head, tl.int64) * tiles + tile
-        key = _reframed(load_keys(key_rows, tile * C.keys, False, C), key_centres, (scale, scale))
-        value = _reframed(load_values(value_rows, tile * C.keys, 0, False, C), value_centres, value_factors)
+        key = _reframed(load_keys(key_rows, tile, False, C), key_centres, (scale, scale))
+        value = _reframed(load_values(value_rows, tile, 0, False, C), value_centres, value_factors)
         Keys = converted.keys + place * (C.keys * C.key_pitch)
         Values, ValueScale = converted.value_tiles + place * (C.keys * C.value_pitch), converted.value_scales + place
         peak = _store_tile(Keys, key, rows, C.key_pitch, 1, converted.key_scales + place)
-        key_peak = larger(key_peak, peak / 127 if C.int8_scores else longest_row(key))
+        key_peak = larger(key_peak, int8_step(peak) if C.int8_scores else longest_row(key))
         if C.int8_values:
             peak = _store_tile(Values, value, operand_position(rows) if C.ptx else rows, 1, C.keys, ValueScale)
         else:

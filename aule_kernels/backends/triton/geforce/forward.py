@@ -1,41 +1,34 @@
-"""The GeForce kernel: a thread block tries its inner tiles in narrow numbers, and checks what came of it.
+"""The GeForce kernel: a thread block tries its walk in narrow numbers, and checks what came of it.
 
-The portable kernel's exact step then takes the edges. If the check failed, it takes every tile, so an input that
+fp32 sums then take what the walk leaves out. If the check failed, they take every tile, so an input that
 narrow numbers cannot hold costs time, and is still right.
 """
+
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton.blocks.numbers import larger, largest, rounded_bits
-from aule_kernels.backends.triton.blocks.parts import in_registers, row_magnitudes
+from aule_kernels.backends.triton.blocks.block import load_query, make_block, rows_of, store_output
+from aule_kernels.backends.triton.blocks.fp32_sums import attend_to_rest
+from aule_kernels.backends.triton.blocks.numbers import int8_step, larger, largest, to_int8
+from aule_kernels.backends.triton.blocks.parts import in_registers, largest_of_parts, row_magnitudes
+from aule_kernels.backends.triton.blocks.scorers import Scorer
 from aule_kernels.backends.triton.blocks.scores import LN_2, LOG2_E, NEG_INF, find_scoring
-from aule_kernels.backends.triton.blocks.tiles import (
-    Matrix,
-    TileRange,
-    edge_count,
-    find_block,
-    find_sequence,
-    per_query,
-)
-from aule_kernels.backends.triton.geforce.convert import PASS_KEYS, SMALLEST_UNIT, longest_row
-from aule_kernels.backends.triton.geforce.scores import Scorer
-from aule_kernels.backends.triton.geforce.spans import attend_in_spans
-from aule_kernels.backends.triton.geforce.tile_sums import attend_in_fp16, attend_in_int8
-from aule_kernels.backends.triton.portable.forward import (
+from aule_kernels.backends.triton.blocks.softmax import (
     LARGEST_FIXED_MAX,
     LARGEST_FIXED_SUM,
     Softmax,
-    attend_to_edges,
     empty_softmax,
-    find_tiles,
     kept_if,
-    load_block,
-    load_query,
-    store_output,
 )
+from aule_kernels.backends.triton.blocks.tiles import Matrix, find_block, find_sequence, per_query
+from aule_kernels.backends.triton.blocks.walks import find_walk
+from aule_kernels.backends.triton.geforce.convert import PASS_KEYS, longest_row
+from aule_kernels.backends.triton.geforce.spans import attend_in_spans
+from aule_kernels.backends.triton.geforce.tile_sums import attend_in_fp16, attend_in_int8
 
 # No partial sum of a score exceeds |query| |key|. Up to this, in base 2, its rounding in fp16 stays under that of a
 # bf16 output. Real video heads reach 61.
@@ -91,18 +84,15 @@ def _to_fp16(query):
 @triton.jit
 def _to_int8(query):
     """With each row's scale."""
-    peaks, steps = largest(query[0].to(tl.float32), 1), ()
-    for i in tl.static_range(1, len(query)):
-        peaks = larger(peaks, largest(query[i].to(tl.float32), 1))
-    factors = 127 / tl.maximum(peaks, SMALLEST_UNIT)
+    peaks, steps = largest_of_parts(query, 1), ()
     for i in tl.static_range(len(query)):
-        steps = steps + (rounded_bits(query[i].to(tl.float32) * factors[:, None]).to(tl.int8),)
-    return steps, peaks / 127
+        steps = steps + (to_int8(query[i].to(tl.float32), peaks[:, None]),)
+    return steps, int8_step(peaks)
 
 
 @triton.jit
 def _real_rows(block, C: tl.constexpr):
-    return block.first_row + tl.arange(0, C.rows) < block.query_rows.rows
+    return rows_of(block, C) < block.query_rows.rows
 
 
 @triton.jit
@@ -122,11 +112,10 @@ def _lost_little(softmax, block, value_peak, C: tl.constexpr):
 
 
 @triton.jit
-def _try_as_given(block, scoring, tiles, rule, C: tl.constexpr):
+def _try_as_given(query, block, walk, rule, C: tl.constexpr):
     """For exact attention in fp16."""
-    scales = tl.full([C.rows], LOG2_E, tl.float32) * block.scale
-    scorer = Scorer(in_registers(block.query, C), block.key_rows, scales, 0, block.first_row, scoring)
-    softmax = attend_in_fp16(scorer, block.value_rows, tiles.inner_start, tiles.inner_stop, rule, C)
+    scorer = Scorer(in_registers(query, C), block.key_rows, tl.full([C.rows], LOG2_E, tl.float32) * rule.scale, 0)
+    softmax = attend_in_fp16(scorer, block, walk, rule, C)
     return Attempt(softmax, _stayed_in_range(softmax, block, LARGEST_FIXED_MAX, C), False)
 
 
@@ -143,48 +132,44 @@ def _in_given_units(softmax, Frame, C: tl.constexpr):
 
 
 @triton.jit
-def _try_converted(block, scoring, tiles, converted, head, rule, C: tl.constexpr):
+def _try_converted(query, block, walk, converted, head, rule, C: tl.constexpr):
     """`head` is the key head, counted over the batch."""
-    start, stop, first_tile = tiles.inner_start, tiles.inner_stop, head * (scoring.keys // C.keys)
-    key_rows = Matrix(converted.keys + first_tile * (C.keys * C.key_pitch), C.key_pitch, 1, scoring.keys)
-    value_rows = Matrix(converted.value_tiles + first_tile * (C.keys * C.value_pitch), C.value_pitch, 1, scoring.keys)
-    key_peak, max_limit = _peak(converted.key_peaks, head, scoring.keys, C), LARGEST_FIXED_MAX - 1
+    keys = block.scoring.keys
+    first_tile = head * (keys // C.keys)
+    key_rows = Matrix(converted.keys + first_tile * (C.keys * C.key_pitch), C.key_pitch, 1, keys)
+    value_rows = Matrix(converted.value_tiles + first_tile * (C.keys * C.value_pitch), C.value_pitch, 1, keys)
+    key_peak, max_limit = _peak(converted.key_peaks, head, keys, C), LARGEST_FIXED_MAX - 1
     if C.int8_scores:
-        query, scales = _to_int8(block.query)
+        steps, scales = _to_int8(query)
         safe, centred = largest(scales) * key_peak < LARGEST_INT8_STEP, True
-        scorer = Scorer(query, key_rows, scales, converted.key_scales + first_tile, block.first_row, scoring)
+        scorer = Scorer(steps, key_rows, scales, converted.key_scales + first_tile)
         if C.int8_values:
-            softmax = attend_in_int8(scorer, value_rows.base, converted.value_scales + first_tile, start, stop, rule, C)
+            softmax = attend_in_int8(scorer, block, value_rows.base, converted.value_scales + first_tile, walk, rule, C)
         else:
-            softmax = attend_in_spans(scorer, value_rows, start, stop, rule, False, C)
+            softmax = attend_in_spans(scorer, block, value_rows, walk, rule, False, C)
     else:
-        scales = tl.full([C.rows], LOG2_E, tl.float32) * block.scale
-        safe, centred = (
-            True,
-            (longest_row(block.query) + LEAST_LENGTH) * (key_peak + LEAST_LENGTH) <= LARGEST_FP16_SCORE,
-        )
+        scales = tl.full([C.rows], LOG2_E, tl.float32) * rule.scale
+        safe, centred = True, (longest_row(query) + LEAST_LENGTH) * (key_peak + LEAST_LENGTH) <= LARGEST_FP16_SCORE
         if centred:
-            halved = Scorer(in_registers(_to_fp16(block.query), C), key_rows, scales, 0, block.first_row, scoring)
-            softmax = attend_in_spans(halved, value_rows, start, stop, rule, True, C)
+            halved = Scorer(in_registers(_to_fp16(query), C), key_rows, scales, 0)
+            softmax = attend_in_spans(halved, block, value_rows, walk, rule, True, C)
             max_limit = LARGEST_FP16_SCORE  # only a mask's bias can pass it
         else:
             # Loaded anew, or its copy in shared memory would take room in the other branch too.
-            query = load_query(block.query_rows, block.first_row, C)
-            given = Scorer(in_registers(query, C), block.key_rows, scales, 0, block.first_row, scoring)
-            softmax = attend_in_spans(given, value_rows, start, stop, rule, False, C)
+            given = Scorer(in_registers(load_query(block, C), C), block.key_rows, scales, 0)
+            softmax = attend_in_spans(given, block, value_rows, walk, rule, False, C)
     safe &= _stayed_in_range(softmax, block, max_limit, C)
     if not C.int8_values:
-        safe &= _lost_little(softmax, block, _peak(converted.value_peaks, head, scoring.keys, C) + 1, C)
+        safe &= _lost_little(softmax, block, _peak(converted.value_peaks, head, keys, C) + 1, C)
     return Attempt(_in_given_units(softmax, converted.frames + head * C.frame_pitch, C), safe, centred)
 
 
 @triton.jit
-def _handed_over(attempt, has_edges, block, converted, head, C: tl.constexpr):
-    """The attempt's softmax as the exact step goes on from it, or an empty one; and whether it was safe."""
+def _handed_over(attempt, has_more, block, converted, head, rule, C: tl.constexpr):
+    """The attempt's softmax as fp32 sums go on from it, or an empty one; and whether it was safe."""
     row_max, safe = attempt.softmax.row_max, attempt.safe
-    if C.converted and has_edges:  # with none, the output does not depend on the maximum
-        query = load_query(block.query_rows, block.first_row, C)
-        taken = _centre_scores(query, converted.frames + head * C.frame_pitch, C) * (block.scale * LOG2_E)
+    if C.converted and has_more:  # with no more tiles, the output does not depend on the maximum
+        taken = _centre_scores(load_query(block, C), converted.frames + head * C.frame_pitch, C) * (rule.scale * LOG2_E)
         row_max += tl.where(attempt.centred, taken, 0.0)
         safe &= largest(taken) < LARGEST_FIXED_MAX
     softmax = Softmax(attempt.softmax.out, attempt.softmax.row_sum, row_max * LN_2 if C.natural_units else row_max)
@@ -192,29 +177,27 @@ def _handed_over(attempt, has_edges, block, converted, head, C: tl.constexpr):
 
 
 @triton.jit
-def attention(inputs, converted, Out, layouts, shape, rule, C: tl.constexpr):
+def attention(inputs, converted, aids, Out, layouts, shape, rule, C: tl.constexpr):
     entry, head, index = find_block(inputs.query_starts, shape.queries, shape.heads, shape.sequences, C.rows)
     sequence = find_sequence(inputs, entry, shape)
     if C.has_right:
         index = tl.cdiv(sequence.queries, C.rows) - 1 - index  # the longest first
     scoring = find_scoring(inputs, rule, sequence, entry, head, shape.heads, C)
-    block = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
-    tiles = find_tiles(block, scoring, rule, C)
-    key_head = tl.cast(entry * shape.heads + head, tl.int64) // shape.group
+    block = make_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, scoring)
+    query, walk = load_query(block, C), find_walk(block, aids.lists, layouts.lists, entry, head, rule, C)
+    flat_head = tl.cast(entry * shape.heads + head, tl.int64)
+    key_head = flat_head // shape.group
 
-    if tiles.inner_start < tiles.inner_stop:
+    softmax, safe = empty_softmax(C.rows, C.width, C.width_tail), walk.start >= walk.stop
+    if walk.start < walk.stop:
         if C.converted:
-            attempt = _try_converted(block, scoring, tiles, converted, key_head, rule, C)
+            attempt = _try_converted(query, block, walk, converted, key_head, rule, C)
         else:
-            attempt = _try_as_given(block, scoring, tiles, rule, C)
-        softmax, safe = _handed_over(attempt, edge_count(tiles) > 0, block, converted, key_head, C)
-        done = tl.where(safe, tiles.inner_stop, tiles.inner_start)
-    else:
-        softmax, done = empty_softmax(C), tiles.inner_start
+            attempt = _try_as_given(query, block, walk, rule, C)
+        softmax, safe = _handed_over(attempt, walk.rest > 0, block, converted, key_head, rule, C)
 
-    if done < tiles.stop:
+    if (walk.rest > 0) | (safe == 0):
         # The queries are loaded anew, so that they hold no registers above.
-        again = load_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, rule.scale, 0, False, C)
-        left = TileRange(tiles.start, tiles.inner_start, done, tiles.stop)
-        softmax = attend_to_edges(softmax, again, left, scoring, rule, C)
-    store_output(per_query(Out, layouts.out, sequence, head), softmax, block, C)
+        scorer = Scorer(load_query(block, C), block.key_rows, rule.scale, 0)
+        softmax = attend_to_rest(softmax, scorer, block, walk, aids.key_bias, key_head, rule, safe == 0, C)
+    store_output(per_query(Out, layouts.out, sequence, head), softmax, block, aids, flat_head, C)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 import triton
 
-from aule_kernels.backends.base import Forward, Result
+from aule_kernels.backends.base import Result
 from aule_kernels.backends.triton.geforce import convert, forward
 from aule_kernels.backends.triton.geforce.config import Config, Converted
+from aule_kernels.backends.triton.mode import NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import plan as portable
 from aule_kernels.backends.triton.portable.config import Tile
 from aule_kernels.backends.triton.runtime.arguments import Constant, Pointer
@@ -30,10 +31,12 @@ def _dtypes(config: Config) -> Converted:
     return Converted(keys, values, *[torch.float32] * 5)
 
 
-def make_plan(problem: Problem, card: Card, tile: Tile, int8_scores: bool, int8_values: bool) -> Plan:
-    common = portable.common_arguments(problem, card, tile)
+def make_plan(problem: Problem, card: Card, mode: Mode, tile: Tile, int8_scores: bool, int8_values: bool) -> Plan:
+    common = portable.forward_arguments(problem, card, tile, mode)
+    # Its own loop has first call on shared memory.
+    shared = dataclasses.replace(common["C"].value, scaled_keys=tile.keys, fp32_stages=1)
     config = Config(
-        **vars(portable.with_parts(common["C"].value, int8_scores)),
+        **vars(portable.with_parts(shared, int8_scores)),
         converted=int8_scores or problem.dtype == torch.bfloat16,
         int8_scores=int8_scores,
         int8_values=int8_values,
@@ -42,7 +45,7 @@ def make_plan(problem: Problem, card: Card, tile: Tile, int8_scores: bool, int8_
     converted = Converted(*map(Pointer, _dtypes(config))) if config.converted else None
     common |= {"converted": converted, "C": Constant(config)}
     blocks = problem.batch * problem.heads * triton.cdiv(problem.queries, tile.rows)
-    main = Program(forward.attention, blocks, common | {"Out": Pointer(problem.dtype)}, tile.options)
+    main = Program(forward.attention, blocks, common, tile.options)
     if not config.converted:
         return Plan(main, None, config)
     arguments = {name: common[name] for name in ("inputs", "converted", "layouts", "shape")}
@@ -71,19 +74,29 @@ def _lengths(problem: Problem, plan: Plan) -> Converted:
     )
 
 
-def prepare(problem: Problem, card: Card, tile: Tile, int8_scores: bool, int8_values: bool) -> Forward:
-    plan = make_plan(problem, card, tile, int8_scores, int8_values)
+def programs(
+    problem: Problem, card: Card, mode: Mode, tile: Tile, int8_scores: bool, int8_values: bool
+) -> list[Program | None]:
+    plan, listing = (
+        make_plan(problem, card, mode, tile, int8_scores, int8_values),
+        portable.listing_of(problem, tile, mode),
+    )
+    return [plan.main, plan.convert, listing.program if listing else None]
+
+
+def prepare(problem: Problem, card: Card, mode: Mode, tile: Tile, int8_scores: bool, int8_values: bool) -> Dense:
+    plan = make_plan(problem, card, mode, tile, int8_scores, int8_values)
     attend, rewrite = load_all(card, problem.device, plan.main, plan.convert)
     new_output = allocator(problem.device, problem.dtype, problem.out_shape, problem.out_strides)
     buffers = zip(_lengths(problem, plan), _dtypes(plan.config), strict=True) if plan.convert else ()
     new_buffers = [scratch_allocator(problem, length, dtype) for length, dtype in buffers]
     has_whole_tiles = plan.convert is not None and plan.convert.blocks > 0
 
-    def run(tensors: Tensors) -> Result:
+    def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         out, converted = new_output(), Converted(*[new() for new in new_buffers]) if new_buffers else None
         if has_whole_tiles:
             rewrite(inputs=tensors, converted=converted)
-        attend(inputs=tensors, converted=converted, Out=out)
+        attend(inputs=tensors, converted=converted, aids=aids, Out=out)
         return out, None
 
-    return run
+    return portable.with_listing(run, problem, card, tile, mode)

@@ -4,17 +4,20 @@ The matrix units sum one tile in fp16 or int32, and that joins the fp32 sums wit
 range for the factor, so nothing is ever rescaled, and a tile of small weights keeps all its bits.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import math
 
 import triton
 import triton.language as tl
 
+from aule_kernels.backends.triton.blocks.block import load_values
 from aule_kernels.backends.triton.blocks.numbers import rounded_bits
 from aule_kernels.backends.triton.blocks.parts import zero_parts
 from aule_kernels.backends.triton.blocks.products import lane_sums
-from aule_kernels.backends.triton.blocks.scores import NEG_INF
-from aule_kernels.backends.triton.geforce.scores import fixed_max, tile_max, weights_of, wide_scores
-from aule_kernels.backends.triton.portable.forward import Softmax, load_values
+from aule_kernels.backends.triton.blocks.scorers import score, tile_max, weights_of, wide_scores
+from aule_kernels.backends.triton.blocks.softmax import Softmax, finite
+from aule_kernels.backends.triton.blocks.walks import tile_at
 
 # A tile's fp16 weights sum to this: enough that the smallest values keep their bits, and values up to 8,000 fit.
 TILE_SUM = tl.constexpr(8.0)
@@ -29,17 +32,24 @@ REMAINING_SHIFT = tl.constexpr(2.0**100)
 
 
 @triton.jit
-def attend_in_fp16(scorer, value_rows, start, stop, rule, C: tl.constexpr):
+def _fixed_max(scorer, block, walk, C: tl.constexpr):
+    """The first tile's maximum, to stand for the row's. It ignores the mask, which may hide a row's part of it."""
+    return tile_max(score(scorer, block, tile_at(walk, walk.start, C), False, True, C))
+
+
+@triton.jit
+def attend_in_fp16(scorer, block, walk, rule, C: tl.constexpr):
     out, row_sum = zero_parts(C.rows, C.width, C.width_tail, tl.float32), tl.zeros([C.rows], tl.float32)
-    row_max = fixed_max(scorer, start, rule, C)
-    for tile in range(start, stop):
-        weights = weights_of(wide_scores(scorer, tile, rule, C.masked, C), row_max)
+    row_max = _fixed_max(scorer, block, walk, C)
+    for step in range(walk.start, walk.stop):
+        tile = tile_at(walk, step, C)
+        weights = weights_of(wide_scores(scorer, block, tile, rule, C), row_max)
         tile_sum = tl.sum(weights, 1)
         factor = tl.maximum(tile_sum, LEAST_TILE_SUM)[:, None] * (1 / TILE_SUM)
         root = tl.rsqrt(factor)  # one instruction, where a division takes six
         halves = (weights * (root * root)).to(tl.float16)
         row_sum += tile_sum
-        value, sums = load_values(value_rows, tile * C.keys, 0, False, C), ()
+        value, sums = load_values(block.value_rows, tile, 0, False, C), ()
         for i in tl.static_range(len(value)):
             sums = sums + (tl.fma(tl.dot(halves, value[i], out_dtype=tl.float16).to(tl.float32), factor, out[i]),)
         out = sums
@@ -55,16 +65,17 @@ def _in_operand_order(weights):
 
 
 @triton.jit
-def attend_in_int8(scorer, Values, ValueScales, start, stop, rule, C: tl.constexpr):
+def attend_in_int8(scorer, block, Values, ValueScales, walk, rule, C: tl.constexpr):
     BIAS: tl.constexpr = BIAS_PER_KEY * C.keys
     SUMS: tl.constexpr = 8 if C.ptx else 1  # for each row. Triton 3.6 has no Radeon matrix layout of 8 columns
     out, row_sums = zero_parts(C.rows, C.width, C.width_tail, tl.float32), tl.zeros([C.rows, SUMS], tl.float32)
-    row_max, biases = fixed_max(scorer, start, rule, C), tl.zeros([C.rows, 1], tl.float32)
-    for tile in range(start, stop):
-        scores = wide_scores(scorer, tile, rule, C.masked, C)
+    row_max, biases = _fixed_max(scorer, block, walk, C), tl.zeros([C.rows, 1], tl.float32)
+    for step in range(walk.start, walk.stop):
+        tile = tile_at(walk, step, C)
+        scores = wide_scores(scorer, block, tile, rule, C)
         own_max = tile_max(scores) - LOG2_TOP_WEIGHT
         factor = tl.exp2(own_max - row_max)[:, None]
-        bits = rounded_bits(weights_of(scores, tl.where(own_max == NEG_INF, 0.0, own_max) if C.masked else own_max))
+        bits = rounded_bits(weights_of(scores, finite(own_max) if C.walk_masked else own_max))
         tile_sums = lane_sums(bits) if C.ptx else tl.sum(bits, 1, keep_dims=True)
         row_sums = tl.fma((tile_sums & 0xFFFF).to(tl.float32), factor, row_sums)
         weights = _in_operand_order(bits.to(tl.int8)) if C.ptx else bits.to(tl.int8)

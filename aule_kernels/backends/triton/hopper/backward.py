@@ -9,6 +9,8 @@ and each adds one piece, half of the result, to sums in global memory. That happ
 waits for the other, and one's softmax hides behind the other's products.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon

@@ -1,5 +1,7 @@
 """The small kernels before and after the backward one. Each thread block takes one tile of queries."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -7,6 +7,8 @@ Consumers drift apart by themselves, so that one's softmax hides behind another'
 gains nothing.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon

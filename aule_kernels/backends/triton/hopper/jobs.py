@@ -1,5 +1,7 @@
 """Which queries and key tiles a thread block works on. The producer and the consumers each work it out."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon

@@ -7,6 +7,7 @@ import torch
 import triton
 
 from aule_kernels.backends.base import Result
+from aule_kernels.backends.triton.blocks.listing import Listing
 from aule_kernels.backends.triton.hopper import forward, passes
 from aule_kernels.backends.triton.hopper.config import ROWS, Config, Layouts, Schedule, Shape
 from aule_kernels.backends.triton.hopper.operands import SWIZZLE_BYTES, descriptor
@@ -17,7 +18,6 @@ from aule_kernels.backends.triton.runtime.arguments import (
     Descriptor,
     Layout,
     Pointer,
-    Wide,
     constants,
     layout,
 )
@@ -58,8 +58,11 @@ class Plan(NamedTuple):
     main: Program
     merge: Program | None
     part_floats: int
-    lister: Program | None
-    list_ints: int
+    listing: Listing | None  # of a mask's tiles
+
+    @property
+    def programs(self) -> list[Program | None]:
+        return [self.main, self.merge, self.listing.program if self.listing else None]
 
 
 def _descriptors(problem: Problem, config: Config) -> dict[str, Descriptor]:
@@ -134,37 +137,6 @@ def _schedule(problem: Problem, config: Config, items: int, tiles: int, processo
     return processors, Schedule(items - leftover, leftover * tiles, share)
 
 
-def _list_counts(problem: Problem, shape: Shape) -> list[int]:
-    """One list for each distinct part of the mask: a key-padding mask needs one per batch entry."""
-    assert problem.mask is not None
-    sizes = (problem.batch, problem.heads, shape.blocks)
-    return [size if stride else 1 for size, stride in zip(sizes, problem.mask.strides, strict=False)]
-
-
-def _list_layout(problem: Problem, shape: Shape) -> Layout | None:
-    if problem.mask is None:
-        return None
-    (batch, heads, blocks), length = _list_counts(problem, shape), shape.tiles + 2
-    steps = (heads * blocks * length * (batch > 1), blocks * length * (heads > 1), length * (blocks > 1))
-    return Layout(Wide(steps[0]), Wide(steps[1]), Wide(steps[2]), None)
-
-
-def _lister(problem: Problem, config: Config, shape: Shape) -> Program:
-    assert problem.mask is not None
-    batch, heads, blocks = _list_counts(problem, shape)
-    rows, chunk = (16, 8) if config.mask_rows else (1, 64)
-    arguments = {
-        "Mask": Pointer(problem.mask.dtype, aligned=False),
-        "Lists": INTEGERS,
-        "mask_layout": _mask_layout(problem),
-        "heads": heads,
-        "blocks": blocks,
-        "shape": shape,
-        **constants(ROWS=rows, CHUNK=chunk, C=config),
-    }
-    return Program(passes.list_tiles, batch * heads * blocks, arguments, {"num_warps": 16})
-
-
 def _mask_layout(problem: Problem, vectors: bool = False) -> Layout | None:
     return layout(problem.mask.strides, problem.mask.dtype, vectors) if problem.mask else None
 
@@ -184,7 +156,7 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
     items = problem.batch * problem.heads * shape.slices * shape.blocks
     blocks, schedule = _schedule(problem, config, items, shape.tiles, card.processors)
     split_items = items - schedule.whole_items
-    lister = _lister(problem, config, shape) if problem.mask and not mode.listed else None
+    listing = Listing(problem, config.rows, config.keys) if problem.mask and not mode.listed else None
     common = {
         "Lse": FLOATS if problem.needs_lse or problem.needs_grad else None,
         "Parts": FLOATS,
@@ -198,7 +170,7 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
         "aids": mode.aids._replace(lists=problem.mask and INTEGERS),
         "layouts": Layouts(
             _mask_layout(problem, vectors=config.sparse),
-            _list_layout(problem, shape),
+            listing.layout if listing else mode.list_layout(problem),
             layout(problem.out_strides, problem.dtype) if config.sparse else None,
         ),
         "scale": float(problem.scale),
@@ -217,32 +189,32 @@ def make_plan(problem: Problem, card: Card, mode: Mode = EXACT) -> Plan:
         main,
         merge=None if problem.causal or problem.mask else merge,
         part_floats=(blocks + split_items) * config.rows * (config.width + 2) if split_items else 0,
-        lister=lister,
-        list_ints=lister.blocks * (shape.tiles + 2) if lister else 0,
+        listing=listing,
     )
+
+
+def programs(problem: Problem, card: Card, mode: Mode = EXACT) -> list[Program | None]:
+    return make_plan(problem, card, mode).programs
 
 
 def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
     plan = make_plan(problem, card, mode)
     device = problem.device
     # The merge loads even if this length does not split, so that no later length has to compile it.
-    main, merge, lister = load_all(card, device, plan.main, plan.merge, plan.lister)
+    main, merge, lister = load_all(card, device, *plan.programs)
     part_floats, wants_lse = plan.part_floats, problem.needs_lse or problem.needs_grad
     new_output, new_lse = (
         allocator(device, problem.dtype, problem.out_shape, problem.out_strides),
         lse_allocator(problem),
     )
-    new_parts, new_lists = (
-        scratch_allocator(problem, part_floats),
-        scratch_allocator(problem, plan.list_ints, torch.int32),
-    )
+    new_parts, new_lists = scratch_allocator(problem, part_floats), plan.listing and plan.listing.allocator
 
     def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         query, key, value, mask = tensors[:4]
         out = new_output()
         lse = new_lse() if wants_lse else None
         parts = new_parts() if part_floats else out  # which nothing reads or writes unless an item is split
-        if lister:
+        if new_lists:
             aids = Aids(aids.query_scales, aids.key_scales, new_lists())
             lister(Mask=mask, Lists=aids.lists)
         main(Q=query, K=key, V=value, Out=out, Lse=lse, Parts=parts, Mask=mask, aids=aids)

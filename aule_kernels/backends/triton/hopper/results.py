@@ -1,5 +1,7 @@
 """How a consumer's results leave: as output, or as a part for the merge."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon

@@ -1,5 +1,7 @@
 """From a tile of keys to a consumer's scores: the products, their scale, and what is masked."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon

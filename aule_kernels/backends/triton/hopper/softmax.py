@@ -6,6 +6,8 @@ leaves `row_max` as it is, and the row sums that it needs anyway show if a weigh
 then redoes that one tile. `row_max` is never above the row's log-sum-exp, so nothing that matters underflows.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 

@@ -1,5 +1,7 @@
 """How the producer and the consumers wait for one another."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon

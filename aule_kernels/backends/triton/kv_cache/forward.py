@@ -4,11 +4,22 @@ A block's rows are all the query heads that share one key head. A sequence's key
 by its true length, and `merge` joins their results.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 
 from aule_kernels.backends.triton.blocks.products import cast, product, row_products
-from aule_kernels.backends.triton.blocks.scores import LN_2, NEG_INF, Scoring, exp, to_scores
+from aule_kernels.backends.triton.blocks.scores import NEG_INF, Scoring, to_scores
+from aule_kernels.backends.triton.blocks.softmax import (
+    Softmax,
+    empty_softmax,
+    finite,
+    lse_of,
+    output_of,
+    reciprocal,
+    weigh,
+)
 from aule_kernels.backends.triton.blocks.tiles import split_tiles
 from aule_kernels.backends.triton.kv_cache.pages import (
     find_places,
@@ -51,8 +62,7 @@ def attention(
     share = tl.cdiv(tiles.stop - tiles.start, shape.splits)
     first_tile = tiles.start + split * share
 
-    out, row_sum = tl.zeros([C.rows, C.depth], tl.float32), tl.zeros([C.rows], tl.float32)
-    row_max = row_sum + NEG_INF
+    softmax = empty_softmax(C.rows, C.depth)
     for step in range(tl.minimum(share, tiles.stop - first_tile)):
         keys = (first_tile + step) * C.keys + tl.arange(0, C.keys)
         places = find_places(call, shape, span, span.start + keys, C)
@@ -62,15 +72,13 @@ def attention(
         scores = to_scores(products, rule.scale, queries[:, None], keys[None, :], scoring, rule, False, True, C)
         scores = tl.where(places.exists[None, :], scores, NEG_INF)
 
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        finite_max = tl.where(new_max == NEG_INF, 0.0, new_max)
-        weights, rescale = exp(scores - finite_max[:, None], C), exp(row_max - finite_max, C)
+        weights, rescale, row_sum, row_max = weigh(softmax, scores, C.natural_units)
         value = load_rows(value_starts, v_cache_layout, places.exists, C)
-        out = product(cast(weights, value.dtype, C), value, out * rescale[:, None], C)
-        row_sum, row_max = row_sum * rescale + tl.sum(weights, 1), new_max
+        softmax = Softmax(
+            (product(cast(weights, value.dtype, C), value, softmax.out[0] * rescale[:, None], C),), row_sum, row_max
+        )
 
-    out *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
-    lse = (row_max if C.natural_units else row_max * LN_2) + tl.log(row_sum)
+    out, lse = output_of(softmax)[0], lse_of(softmax, C.natural_units)
     out_rows = (tl.cast(entry, tl.int64) * shape.queries + queries) * (shape.kv_heads * shape.group) + heads
     columns = tl.arange(0, C.depth)[None, :]
     if shape.splits == 1:
@@ -91,9 +99,9 @@ def merge(Out, Lse, SplitOut, SplitLse, splits, C: tl.constexpr):
     lses = tl.load(SplitLse + split_rows, is_split, other=NEG_INF)
     outs = tl.load(SplitOut + split_rows[:, None] * C.head_dim + columns[None, :], in_head(is_split, C), other=0)
     largest = tl.max(lses, 0)
-    weights = tl.exp(lses - tl.where(largest == NEG_INF, 0.0, largest))
+    weights = tl.exp(lses - finite(largest))
     total = tl.sum(weights, 0)
-    out = tl.sum(outs * (weights * tl.where(total == 0, 0.0, 1 / total))[:, None], 0)
+    out = tl.sum(outs * (weights * reciprocal(total))[:, None], 0)
     tl.store(Out + row * C.head_dim + columns, cast(out, Out.dtype.element_ty, C), columns < C.head_dim)
     if Lse is not None:
         tl.store(Lse + row, largest + tl.log(total))

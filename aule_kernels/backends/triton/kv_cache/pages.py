@@ -3,6 +3,8 @@
 Lengths and pages are clamped or masked here, since `validation` finds them in the same way before it checks them.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 import triton

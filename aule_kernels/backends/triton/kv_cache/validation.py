@@ -3,6 +3,8 @@
 A failed one stops the GPU's work before anything is written, as a bad index does in torch.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -7,6 +7,8 @@ The first leaves three planes of `Stats` for each head, with a number for each r
 (out . out_grad, which the softmax's gradient subtracts), and 1 over the sum of its rebuilt weights.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 from typing import Any, NamedTuple
 
 import triton
@@ -83,7 +85,9 @@ class KeyGradients(NamedTuple):
 
 @triton.jit
 def _differentiate(products, weight_grads, rows, keys, stats, scoring, rule, EDGE: tl.constexpr, C: tl.constexpr):
-    weights = exp(to_scores(products, rule.scale, rows, keys, scoring, rule, C.masked, EDGE, C) - stats.lse, C)
+    weights = exp(
+        to_scores(products, rule.scale, rows, keys, scoring, rule, C.masked, EDGE, C) - stats.lse, C.natural_units
+    )
     kept_weights = weights
     if C.dropout:
         keep = keep_factors(rows, keys, scoring, rule)

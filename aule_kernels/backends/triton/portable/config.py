@@ -48,8 +48,8 @@ class Config:
     mask_rows: bool  # the mask differs from query to query
     additive: bool
     int8: bool
-    list_rows: int  # the queries that share a list of keys, or 0
-    key_group: int  # the keys that share an int8 scale, and a place in a list
+    scaled_keys: int  # that share an int8 scale
+    sparse: bool
     # Scores go to base 2 with the scale, unless a bias is added: finfo.min times log2(e) would overflow.
     natural_units: bool
     wide_offsets: bool  # offsets within a tile need 64 bits
@@ -68,6 +68,14 @@ class Config:
     depth_tail: int = 0
     width_tail: int = 0
     chunks_in_a_loop: bool = False  # unrolled, a wide head's chunks are all loaded ahead, and on AMD they spill
+    list_rows: int = 0  # the queries that share a list of keys, if there is one
+    listed_keys: int = 0  # that one entry of a list stands for
+    fp32_stages: int | None = None  # for the loops that sum in fp32, if not the kernel's own
+
+    @property
+    def walk_masked(self) -> bool:
+        """A list has its clear tiles apart."""
+        return self.masked and not self.list_rows
 
 
 class Layouts(NamedTuple):
@@ -75,6 +83,7 @@ class Layouts(NamedTuple):
     key: Layout
     value: Layout
     out: Layout
+    lists: Layout | None = None
     query_grad: Layout | None = None
     key_grad: Layout | None = None
     value_grad: Layout | None = None
@@ -86,7 +95,6 @@ class Shape(NamedTuple):
     queries: int
     keys: int
     sequences: int
-    listed: int
 
 
 class Rule(NamedTuple):

@@ -11,6 +11,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from aule_kernels.backends.base import Backward, Gradients, Result, Upstream
+from aule_kernels.backends.triton.blocks.listing import Listing
 from aule_kernels.backends.triton.gradients import gradient_geometry, prepare_upstream, upstream_argument
 from aule_kernels.backends.triton.mode import EXACT, KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.portable import backward, forward, validation
@@ -29,7 +30,7 @@ from aule_kernels.backends.triton.portable.config import (
     first_tile,
     shrinking,
 )
-from aule_kernels.backends.triton.runtime.arguments import FLOATS, Constant, Pointer, is_small, layout
+from aule_kernels.backends.triton.runtime.arguments import FLOATS, INTEGERS, Constant, Pointer, is_small, layout
 from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.backends.triton.runtime.launch import Launch
 from aule_kernels.backends.triton.runtime.memory import Allocate, allocator, lse_allocator, scratch_allocator
@@ -63,9 +64,16 @@ def _mask_rows(problem: Problem, mode: Mode) -> bool:
     return not mode.listed and problem.mask is not None and problem.mask.strides[2] != 0
 
 
+def _lists_its_mask(problem: Problem, mode: Mode) -> bool:
+    """A band has bounds of its own, and few keys do not repay the pass."""
+    return problem.mask is not None and not (
+        mode.listed or problem.banded or problem.sequences or problem.keys <= FEW_KEYS
+    )
+
+
 def suits_fixed_max(problem: Problem, mode: Mode = EXACT) -> bool:
     """Only bf16 has the range. A mask or a bias can put the first tile far below the rest, and wider heads spill."""
-    is_masked = problem.mask and not mode.listed  # a list has its clear tiles apart
+    is_masked = problem.mask and not (mode.listed or _lists_its_mask(problem, mode))  # a list has its clear tiles apart
     if is_masked or problem.softcap or problem.slope_strides or problem.dropout_p or problem.needs_grad:
         return False
     if problem.left != UNBOUNDED:  # a window under 8,000 keys does not repay the first tile's extra product
@@ -94,8 +102,8 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, all_strides: I
         mask_rows=_mask_rows(problem, mode),
         additive=additive,
         int8=mode.int8,
-        list_rows=mode.list_rows,
-        key_group=mode.key_group or KEY_BLOCK,
+        scaled_keys=mode.key_group or KEY_BLOCK,
+        sparse=mode.listed > 0,
         natural_units=additive or problem.softcap > 0 or problem.slope_strides is not None,
         fixed_max=suits_fixed_max(problem, mode),
         renormalise=problem.needs_grad and additive,
@@ -155,10 +163,38 @@ def common_arguments(
     return {
         "inputs": Tensors(**pointers),
         "layouts": Layouts(**{name: layout(each, dtypes[name]) for name, each in strides.items()}),
-        "shape": Shape(problem.heads, problem.group, problem.queries, problem.keys, sequences, mode.listed),
+        "shape": Shape(problem.heads, problem.group, problem.queries, problem.keys, sequences),
         "rule": make_rule(problem, mode),
         "C": Constant(_config(problem, card, tile, mode, strides.values())),
     }
+
+
+def listing_of(problem: Problem, tile: Tile, mode: Mode) -> Listing | None:
+    return Listing(problem, tile.rows, tile.keys) if _lists_its_mask(problem, mode) else None
+
+
+def forward_arguments(problem: Problem, card: Card, tile: Tile, mode: Mode) -> dict[str, Any]:
+    """The common ones, with the walk."""
+    common, listing = common_arguments(problem, card, tile, mode), listing_of(problem, tile, mode)
+    rows, keys = (tile.rows, tile.keys) if listing else (mode.list_rows, mode.key_group)
+    return common | {
+        "aids": mode.aids._replace(lists=INTEGERS) if listing else mode.aids,
+        "Out": Pointer(problem.dtype),
+        "layouts": common["layouts"]._replace(lists=listing.layout if listing else mode.list_layout(problem)),
+        "C": Constant(dataclasses.replace(common["C"].value, list_rows=rows, listed_keys=keys)),
+    }
+
+
+def with_listing(attend: Dense, problem: Problem, card: Card, tile: Tile, mode: Mode) -> Dense:
+    if (listing := listing_of(problem, tile, mode)) is None:
+        return attend
+    list_tiles, new_lists = listing.program.load(card, problem.device), listing.allocator
+
+    def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
+        list_tiles(Mask=tensors.mask, Lists=(lists := new_lists()))
+        return attend(tensors, Aids(aids.query_scales, aids.key_scales, lists))
+
+    return run
 
 
 def _blocks(problem: Problem, length: int, size: int) -> int:
@@ -180,12 +216,8 @@ def _forward_config(config: Config, card: Card) -> Config:
 
 def forward_program(problem: Problem, card: Card, tile: Tile, mode: Mode = EXACT) -> Program:
     blocks = _blocks(problem, problem.queries, tile.rows) * problem.heads * triton.cdiv(problem.value_dim, MAX_WIDTH)
-    arguments = {
-        "aids": mode.aids,
-        "Out": Pointer(problem.dtype),
-        "Lse": FLOATS if problem.needs_lse or problem.needs_grad else None,
-        **common_arguments(problem, card, tile, mode),
-    }
+    arguments = forward_arguments(problem, card, tile, mode)
+    arguments["Lse"] = FLOATS if problem.needs_lse or problem.needs_grad else None
     arguments["C"] = Constant(_forward_config(arguments["C"].value, card))
     return Program(forward.attention, blocks, arguments, tile.options)
 
@@ -257,15 +289,17 @@ def choose_tile(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT) -
     return tile if mode == EXACT else tile._replace(keys=min(tile.keys, mode.key_group or KEY_BLOCK))
 
 
-def _load(kernel: str, problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None = None) -> Launch:
+def _load(
+    kernel: str, problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None = None
+) -> tuple[Launch, Tile]:
     build = functools.partial(forward_program, mode=mode) if kernel == "forward" else PROGRAMS[kernel]
     *larger, smallest = shrinking(tile or choose_tile(kernel, problem, card, mode))
     for each in larger:
         try:
-            return build(problem, card, each).load(card, problem.device)
+            return build(problem, card, each).load(card, problem.device), each
         except OutOfResources:
             continue
-    return build(problem, card, smallest).load(card, problem.device)
+    return build(problem, card, smallest).load(card, problem.device), smallest
 
 
 def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Allocate:
@@ -274,8 +308,14 @@ def _allocator(problem: Problem, shape: tuple[int, ...], strides: Strides) -> Al
     return empty if problem.sequences is None else lambda: empty().zero_()
 
 
+def programs(problem: Problem, card: Card, mode: Mode, tile: Tile | None = None) -> list[Program | None]:
+    tile = tile or choose_tile("forward", problem, card, mode)
+    listing = listing_of(problem, tile, mode)
+    return [forward_program(problem, card, tile, mode), listing.program if listing else None]
+
+
 def prepare(problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None = None) -> Dense:
-    launch = _load("forward", problem, card, mode, tile)
+    launch, tile = _load("forward", problem, card, mode, tile)
     new_output, new_lse = _allocator(problem, problem.out_shape, problem.out_strides), lse_allocator(problem)
     wants_lse = problem.needs_lse or problem.needs_grad
     validate = validation_program(problem).load(card, problem.device) if problem.sequences else None
@@ -291,11 +331,11 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT, tile: Tile | None 
         launch(inputs=tensors, aids=aids, Out=out, Lse=lse)
         return out, lse
 
-    return run
+    return with_listing(run, problem, card, tile, mode)
 
 
 def prepare_backward(problem: Problem, card: Card) -> Backward:
-    query_launch, key_launch = _load("query_grad", problem, card), _load("key_grad", problem, card)
+    (query_launch, _), (key_launch, _) = _load("query_grad", problem, card), _load("key_grad", problem, card)
     new_query, new_key, new_value = (_allocator(problem, *geometry) for geometry in gradient_geometry(problem))
     dense, new_stats = prepare_upstream(problem), scratch_allocator(problem, 3 * math.prod(problem.out_shape[:3]))
 

@@ -1,5 +1,7 @@
 """The check of a packed call's `cu_seqlens`, on the GPU. It fails as a bad index does in torch."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 

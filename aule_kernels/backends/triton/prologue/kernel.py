@@ -4,6 +4,8 @@ The heads come in chunks that give a thread 16 bytes each. Weights and tables ar
 single row they would get another layout, and Triton would move every chunk through shared memory to meet them.
 """
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """The least kernel, which shows that Triton compiles here and that the driver runs what it makes."""
 
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

@@ -68,7 +68,13 @@ for _name in ("mul", "add", "sub", "neg"):
 
 
 def blanks_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Blank]:
-    return [each for each in trace.tensors_among((*args, *kwargs.values())) if type(each) is Blank]
+    blanks = []
+    for each in (*args, *kwargs.values()):
+        if (kind := type(each)) is Blank:
+            blanks.append(each)
+        elif issubclass(kind, (tuple, list)):
+            blanks += blanks_among(each, {})
+    return blanks
 
 
 def fill(blanks: list[Blank]) -> None:

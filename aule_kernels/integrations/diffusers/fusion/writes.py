@@ -11,12 +11,13 @@ from torch import Tensor
 from aule_kernels.integrations.diffusers.fusion.trace import Function, tensors_among
 
 _WRITES = re.compile(r".*[^_]_|__i[a-z]+__|__setitem__|__set__|data_ptr")
+_REGISTERED = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 
 
 @functools.lru_cache(4096)
 def _may_write(function: Function) -> bool:
     """Another library's operation may, whatever its name."""
-    return bool(_WRITES.fullmatch(getattr(function, "__name__", ""))) or type(function).__module__ == "torch._ops"
+    return bool(_WRITES.fullmatch(getattr(function, "__name__", ""))) or isinstance(function, _REGISTERED)
 
 
 def memory_of(tensor: Tensor) -> int | None:

@@ -1,0 +1,101 @@
+"""How a tile of keys is scored: by 16-bit or fp32 products, by products that are summed in fp16, or in int8."""
+
+# mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from aule_kernels.backends.triton.blocks.block import load_keys, rows_of
+from aule_kernels.backends.triton.blocks.numbers import INTEGER_ZERO, INTEGER_ZERO_BITS
+from aule_kernels.backends.triton.blocks.parts import score_parts
+from aule_kernels.backends.triton.blocks.products import row_products
+from aule_kernels.backends.triton.blocks.scores import LOG2_E, NEG_INF, load_mask
+from aule_kernels.backends.triton.blocks.tiles import Matrix, load_tile
+
+
+class Scorer(NamedTuple):
+    """A block's queries and keys, in the dtype that they are multiplied in."""
+
+    query: Any  # the tile that stays in registers, in parts
+    key_rows: Matrix
+    scale: Any  # one for each row, or one for all
+    key_scales: Any  # in int8, one for each `scaled_keys` keys
+
+
+class Scores(NamedTuple):
+    """A score is (raw - zero) * scale. Kept apart, they fold into the one multiply-add before exp2."""
+
+    raw: Any
+    zero: Any
+    scale: Any
+
+
+@triton.jit
+def _add_chunk(products, scorer, block, tile, chunk, EDGE: tl.constexpr, C: tl.constexpr):
+    key = load_tile(scorer.key_rows, tile * C.keys, chunk, C.keys, C.depth, C.head_dim, EDGE, C)
+    query = load_tile(block.query_rows, block.first_row, chunk, C.rows, C.depth, C.head_dim, True, C)
+    return row_products(query, key, products, C)
+
+
+@triton.jit
+def score(scorer, block, tile, EDGE: tl.constexpr, ABOVE_ZERO: tl.constexpr, C: tl.constexpr):
+    """With ABOVE_ZERO, int8 products need no conversion. The caller must then bound the rounding of zero * scale."""
+    key = load_keys(scorer.key_rows, tile, EDGE, C)
+    if key[0].dtype == tl.int8:
+        sums = score_parts(scorer.query, key, tl.full([C.rows, C.keys], INTEGER_ZERO_BITS * ABOVE_ZERO, tl.int32), C)
+        scale = scorer.scale * tl.load(scorer.key_scales + tile // (C.scaled_keys // C.keys))
+        return Scores(sums.to(tl.float32, bitcast=ABOVE_ZERO), INTEGER_ZERO * ABOVE_ZERO, scale)
+    else:
+        products = score_parts(scorer.query, key, None, C)
+        # A head too wide for registers keeps one chunk of its queries there, and rereads the rest from the cache.
+        if C.chunks_in_a_loop:
+            for chunk in tl.range(C.depth, C.head_dim, C.depth, num_stages=1):
+                products = _add_chunk(products, scorer, block, tile, chunk, EDGE, C)
+        else:
+            for chunk in tl.static_range(C.depth + C.depth_tail, C.head_dim, C.depth):
+                products = _add_chunk(products, scorer, block, tile, chunk, EDGE, C)
+        return Scores(products, 0.0, scorer.scale)
+
+
+@triton.jit
+def _masked(scores, block, tile, rule, C: tl.constexpr):
+    keys = tile * C.keys + tl.arange(0, C.keys)
+    mask = load_mask(rows_of(block, C)[:, None], keys[None, :], block.scoring, rule, False, C)
+    if C.additive:
+        return scores + (mask.to(tl.float32) * LOG2_E).to(scores.dtype)
+    else:
+        return tl.where(mask != 0, scores, tl.full([], NEG_INF, scores.dtype))
+
+
+@triton.jit
+def fp16_scores(scorer, block, tile, start, rule, C: tl.constexpr):
+    """In base 2, plus `start`, which has a number for each row."""
+    key = load_keys(scorer.key_rows, tile, False, C)
+    scores = tl.broadcast_to(start[:, None], [C.rows, C.keys])
+    for i in tl.static_range(len(key)):
+        scores = tl.dot(scorer.query[i], key[i].T, scores, out_dtype=tl.float16)
+    return _masked(scores, block, tile, rule, C) if C.walk_masked else scores
+
+
+@triton.jit
+def wide_scores(scorer, block, tile, rule, C: tl.constexpr):
+    """In base 2, under the walk's mask."""
+    scores = score(scorer, block, tile, False, True, C)
+    if C.walk_masked:
+        masked = _masked((scores.raw - scores.zero) * scores.scale[:, None], block, tile, rule, C)
+        return Scores(masked, 0.0, tl.full([C.rows], 1.0, tl.float32))
+    else:
+        return scores
+
+
+@triton.jit
+def tile_max(scores):
+    return (tl.max(scores.raw, 1) - scores.zero) * scores.scale
+
+
+@triton.jit
+def weights_of(scores, row_max):
+    offset = tl.fma(-scores.zero, scores.scale, -row_max)
+    return tl.exp2(tl.fma(scores.raw, scores.scale[:, None], offset[:, None]))
