@@ -16,6 +16,7 @@ from aule_kernels.api import (
     scaled_dot_product_attention,
 )
 from aule_kernels.core.errors import AuleError
+from aule_kernels.core.reasons import Cause
 from aule_kernels.core.scope import configure, record
 from aule_kernels.core.settings import Settings
 from aule_kernels.integrations.aliases import alias_flash_attn, alias_sageattention
@@ -29,6 +30,7 @@ __version__ = VERSION
 __all__ = [
     "AuleError",
     "AuleProcessor",
+    "Cause",
     "Host",
     "Settings",
     "alias_flash_attn",

@@ -12,6 +12,7 @@ from aule_kernels.backends.triton import kv_cache
 from aule_kernels.core.errors import UnsupportedError, raise_if_blameless, say_once, summarise
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, attend_by_sequence, describe_cached, find_spans
 from aule_kernels.core.problem import Options, Problem
+from aule_kernels.core.reasons import Cause
 from aule_kernels.core.report import Call
 from aule_kernels.core.scope import count, current_scope
 from aule_kernels.core.settings import Settings
@@ -53,7 +54,7 @@ def _plan(call: CacheTensors, options: CacheOptions, settings: Settings) -> _InP
         raise_if_blameless(error)
         reason = f"triton: the {kv_cache.NAME} kernel failed ({summarise(error)})"
         if not settings.fallback:
-            raise UnsupportedError(f"With fallback=False, {reason}") from error
+            raise UnsupportedError(Cause.FALLBACK_OFF.text(refusal=reason)) from error
         say_once(logging.WARNING, f"the KV cache is read one sequence at a time. {reason}")
     if in_capture:
         raise UnsupportedError(

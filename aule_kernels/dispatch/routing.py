@@ -23,6 +23,7 @@ from aule_kernels.core.errors import (
     summarise,
 )
 from aule_kernels.core.problem import Problem
+from aule_kernels.core.reasons import Cause, about
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import tuned
 
@@ -102,7 +103,7 @@ def fail(choice: Choice, problem: Problem, settings: Settings, error: Exception)
     if not isinstance(error, FailedCheck) and (remedy := disk_remedy(error) or BACKENDS[backend].remedy(error)):
         reason = f"{reason}. {remedy}"
     if not settings.fallback:
-        raise UnsupportedError(f"With fallback=False, {backend}: {reason}") from error
+        raise UnsupportedError(Cause.FALLBACK_OFF.text(refusal=about(backend, reason))) from error
     say_once(logging.WARNING, f"a kernel is off for this kind of call, and the next one runs. {backend}: {reason}")
     others = BACKENDS[backend].kernels(problem, settings) if isinstance(error, DeviceError) else ()
     for kernel in (choice.kernel, *others):
@@ -192,14 +193,16 @@ def candidates(problem: Problem, settings: Settings, vet: Vet | None = None) -> 
         kernels, refusals, failures = _offer(backend, problem, settings, vet)
         if backend.name != settings.backend and (advice := backend.advice(problem, settings)):
             say_once(logging.WARNING, advice)
-        fallbacks += [f"{backend.name}: {reason}" for reason in dict.fromkeys(failures + refusals)]
+        fallbacks += [about(backend.name, reason) for reason in dict.fromkeys(failures + refusals)]
         choices += [choice_of(backend.name, kernel, problem, settings, *fallbacks) for kernel in kernels]
         if backend.name == settings.backend and (kernels or not settings.fallback):
             break
     if choices:
         return choices
-    who = "No back end can" if settings.fallback else f"With fallback=False, {settings.backend} cannot"
-    raise UnsupportedError(f"{who} take this call ({problem}):\n  " + "\n  ".join(fallbacks))
+    call = f"take this call ({problem}):\n  " + "\n  ".join(fallbacks)
+    if settings.fallback:
+        raise UnsupportedError(f"No back end can {call}")
+    raise UnsupportedError(Cause.FALLBACK_OFF.text(refusal=f"{settings.backend} cannot {call}"))
 
 
 def explain(choices: Sequence[Choice], problem: Problem, settings: Settings, vet: Vet) -> Explanation:

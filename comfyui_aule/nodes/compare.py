@@ -144,7 +144,7 @@ class AuleAttentionCompare:
                     raise
                 notes[name] = "it ran out of memory"
                 continue
-            is_vulkan_limited = any("above vulkan_max_head_dim" in reason for reason in report.fallbacks)
+            is_vulkan_limited = aule.Cause.ABOVE_VULKAN_LIMIT in map(aule.Cause.of, report.fallbacks)
             idle = _why_idle(name, report)
             notes[name] = idle or ", ".join(f"{ran} {count // runs_each}" for ran, count in report.calls.items())
             steps |= {} if idle else {name: step}

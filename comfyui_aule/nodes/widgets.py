@@ -91,7 +91,7 @@ class PatchNode:
 def _warn_of_a_wrong_device(owner: runs.Owner, host: aule.Host) -> None:
     with host.running():
         reason = aule.get_backend_info()["vulkan"]["reason"] if host.settings.vulkan_device else None
-    if reason and reason.startswith("vulkan_device"):
+    if aule.Cause.of(reason) is aule.Cause.NO_SUCH_VULKAN_DEVICE:
         runs.current().warn(f"{owner} cannot use Vulkan: its {reason}. Correct that widget, or empty it.")
 
 

@@ -13,6 +13,7 @@ import aule_kernels as aule
 
 SAMPLES = 3
 ENOUGH_SECONDS = 0.1  # of the replaced attention, for one shape
+_STOPGAPS = {aule.Cause.COMPILING, aule.Cause.DEVICE_BUSY}
 
 
 def _timed(attend: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, float]:
@@ -46,7 +47,7 @@ class Timing:
             self.ours = min(self.ours, seconds)
             self.replaced = self.ours if self.served_by == "host" else self.replaced
             self.samples_left = 0 if self.replaced > ENOUGH_SECONDS else self.samples_left - 1
-        elif not any("still compiling" in reason or "too busy" in reason for reason in report.fallbacks):
+        elif _STOPGAPS.isdisjoint(map(aule.Cause.of, report.fallbacks)):
             self.served_by = next(iter(report.calls), "host")
         return out
 

@@ -134,7 +134,7 @@ class Coverage:
             try:
                 yield use
             except aule.AuleError as error:
-                if settings.fallback or "fallback=False" not in str(error):
+                if aule.Cause.of(error) is not aule.Cause.FALLBACK_OFF:
                     raise
                 remedy = "Turn its fallback widget on, or choose another backend"
                 raise aule.AuleError(f"{self.owner} has fallback off, so the run stopped. {remedy}.\n{error}") from None

@@ -33,7 +33,7 @@ def _ingredients(given: object, seen: set[int]) -> Iterator[str]:
         seen.add(id(given))
         yield name_of(given)
         if code := getattr(given, "__code__", None):
-            yield f"{code.co_firstlineno} {code.co_code.hex()}"
+            yield from code.co_names  # the functions that it calls
         for cell in getattr(given, "__closure__", None) or ():
             with contextlib.suppress(ValueError):  # it is empty
                 yield from _ingredients(cell.cell_contents, seen)

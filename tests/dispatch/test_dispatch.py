@@ -205,7 +205,7 @@ def test_a_host_gets_back_arguments_that_we_do_not_take():
 def test_an_empty_call_has_zero_gradients(backend):
     query = QKV[0].clone().requires_grad_()
     with aule.configure(backend=backend):
-        aule.flash_attention(query, *QKV[1:, :, :, :0]).sum().backward()
+        aule.flash_attention(query, *QKV[1:, :, :, :0], causal=True).sum().backward()
     assert torch.equal(query.grad, torch.zeros_like(query))
 
 
@@ -299,3 +299,16 @@ def test_cpu_without_avx512_panels(monkeypatch):
     tensors = normal(3, 1, 1, 1300, 40)
     with aule.configure(backend="cpu"):
         torch.testing.assert_close(aule.flash_attention(*tensors), torch_sdpa(*tensors, is_causal=True))
+
+
+def test_a_program_can_tell_causes_apart_without_their_words():
+    wide = torch.randn(3, 1, 1, 9, 80)
+    with aule.configure(backend="vulkan"), aule.record() as report:
+        aule.flash_attention(*wide)
+    assert aule.Cause.ABOVE_VULKAN_LIMIT in map(aule.Cause.of, report.fallbacks)
+    with aule.configure(backend="vulkan", fallback=False), pytest.raises(aule.AuleError) as refusal:
+        aule.flash_attention(*wide)
+    assert aule.Cause.of(refusal.value) is aule.Cause.FALLBACK_OFF
+    with aule.configure(vulkan_device="no such card"):
+        assert aule.Cause.of(aule.get_backend_info()["vulkan"]["reason"]) is aule.Cause.NO_SUCH_VULKAN_DEVICE
+    assert [aule.Cause.of(each) for each in (None, "With fallback=False", ValueError())] == [None] * 3

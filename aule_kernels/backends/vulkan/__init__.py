@@ -8,6 +8,7 @@ from aule_kernels.backends.vulkan import discovery
 from aule_kernels.backends.vulkan.discovery import adapter_in_use, chosen_adapter
 from aule_kernels.backends.vulkan.kernels import MATRIX, SCALAR
 from aule_kernels.core.problem import Problem
+from aule_kernels.core.reasons import Cause
 from aule_kernels.core.settings import Settings
 
 __all__ = ["MATRIX", "SCALAR", "VulkanBackend", "adapter_in_use"]
@@ -40,7 +41,7 @@ class VulkanBackend(Backend):
         if runtime.is_lost(adapter):
             return ["the device was lost; restart the program to use it again"]
         if (width := max(problem.head_dim, problem.value_dim)) > settings.vulkan_max_head_dim:
-            return [f"head_dim {width} is above vulkan_max_head_dim ({settings.vulkan_max_head_dim})"]
+            return [Cause.ABOVE_VULKAN_LIMIT.text(width=width, limit=settings.vulkan_max_head_dim)]
         return []
 
     def advice(self, problem: Problem, settings: Settings) -> str | None:

@@ -7,6 +7,7 @@ import sys
 
 from aule_kernels.backends.vulkan.driver.adapter import Adapter, pick
 from aule_kernels.core.errors import disk_remedy, raise_if_disk_is_full, say_once, summarise
+from aule_kernels.core.reasons import Cause
 from aule_kernels.core.settings import Settings
 from aule_kernels.platform import child, forks
 
@@ -70,7 +71,9 @@ def chosen_adapter(settings: Settings) -> Adapter | str:
     if isinstance(adapters, str):
         return adapters
     known = "; ".join(f"{adapter.index}: {adapter.name}" for adapter in adapters)
-    return pick(adapters, settings.vulkan_device) or f"vulkan_device {settings.vulkan_device!r} matches none of {known}"
+    return pick(adapters, settings.vulkan_device) or Cause.NO_SUCH_VULKAN_DEVICE.text(
+        wanted=settings.vulkan_device, known=known
+    )
 
 
 def adapter_in_use(settings: Settings) -> Adapter:

@@ -13,6 +13,7 @@ from aule_kernels.backends.base import Kernel
 from aule_kernels.backends.torch.switches import sound_gradients
 from aule_kernels.core.errors import UnsupportedError, is_out_of_memory, raise_hidden_interrupt, say_once, summarise
 from aule_kernels.core.problem import Options, Problem, Tensors, describe
+from aule_kernels.core.reasons import Cause, about
 from aule_kernels.core.scope import entered
 from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
@@ -70,8 +71,7 @@ def _without_us(choices: list[Choice]) -> Choice | None:
 
 def _until_steady(choices: list[Choice], retry: postponed.Retry) -> Choice:
     choice = _without_us(choices) or min(choices, key=lambda choice: bool(choice.approximations))
-    reason = "the device was too busy for a steady timing, so the kernels will be timed again later"
-    return choice._replace(fallbacks=(*choice.fallbacks, reason), holds_while=retry.is_ahead)
+    return choice._replace(fallbacks=(*choice.fallbacks, Cause.DEVICE_BUSY.text()), holds_while=retry.is_ahead)
 
 
 def _all_sparse_or_none(choices: list[Choice]) -> list[Choice]:
@@ -79,7 +79,7 @@ def _all_sparse_or_none(choices: list[Choice]) -> list[Choice]:
     first = choices[0]
     is_sparse = "sparse" in first.approximations
     if is_sparse and first.backend == "triton":
-        return [first]
+        choices = [choice for choice in choices if choice.backend == "triton"]
     return [choice for choice in choices if ("sparse" in choice.approximations) == is_sparse]
 
 
@@ -155,7 +155,7 @@ def _stopgap(choices: list[Choice], problem: Problem, settings: Settings) -> Cho
     if problem.empty or compiling.is_done(ours, problem, settings, must_wait=ready is None):
         return None
     assert ready is not None
-    reason = f"{ours[0].backend}: its kernels were still compiling, which happens once"
+    reason = about(ours[0].backend, Cause.COMPILING.text())
     return ready._replace(fallbacks=(*ready.fallbacks, reason), holds_while=compiling.is_busy)
 
 
