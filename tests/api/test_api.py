@@ -193,17 +193,17 @@ def test_the_op_is_registered_correctly():
 
 def test_the_plain_op_is_registered_correctly():
     tensors = [normal(2, 5, 2, 8).transpose(1, 2) for _ in range(3)]
-    torch.library.opcheck(torch.ops.aule.reference_attention, (*tensors, None, 0.5, ops.NO_LAYER))
+    torch.library.opcheck(torch.ops.aule.plain_attention, (*tensors, None, 0.5, ops.NO_LAYER))
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 2, 0, 3), (2, 1, 0, 3)])
 def test_the_plain_op_has_the_strides_and_dtype_that_the_graph_expects(order):
     query = normal(2, 3, 4, 8, dtype=torch.float16).permute(order)
     with aule.configure(backend="torch"):
-        out = torch.ops.aule.reference_attention(query, query, query, None, None, ops.NO_LAYER)
+        out = torch.ops.aule.plain_attention(query, query, query, None, None, ops.NO_LAYER)
     assert out.stride() == inference_op._fake(query, query, query).stride()
     with torch.autocast("cpu", torch.bfloat16):
-        assert torch.ops.aule.reference_attention(query, query, query, None, None, ops.NO_LAYER).dtype == torch.float16
+        assert torch.ops.aule.plain_attention(query, query, query, None, None, ops.NO_LAYER).dtype == torch.float16
 
 
 def test_install_and_uninstall():

@@ -82,6 +82,7 @@ def test_one_score_far_above_the_rest(target, dtype, where, height):
 
 
 @pytest.mark.parametrize("height", [16, 30, 40, 72, 83])
+@pytest.mark.sampled("*-triton-*", "*-scalar-*", "16-*", "*-numpy-*", "*-torch-*")
 def test_a_last_score_just_above_a_high_one(target, dtype, height):
     """The high one nears the end of exp's range from the first tile, and the last one passes it."""
     query, key, value = inputs(dtype, 140, 700, 128)[:3]

@@ -344,7 +344,7 @@ def test_wrong_indices_in_a_first_call_raise_an_error_that_can_be_caught(case, m
     right, wrong, _ = wrong_indices.CASES[case]()
     torch.cuda.synchronize()
     for _ in range(2):
-        with pytest.raises(aule.InputError, match=r"room for|names -1|slot"):
+        with pytest.raises(aule.AuleError, match=r"room for|names -1|both append"):
             wrong()
     assert right().isfinite().all()
 

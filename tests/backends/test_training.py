@@ -77,6 +77,7 @@ def test_a_few_queries_under_large_scores(target, dtype, queries):
     check_gradients(target, tensors)
 
 
+@pytest.mark.sampled("triton-*", "vulkan-scalar-*", "cpu-*", "torch-*")
 def test_one_query_with_every_option(target, dtype):
     tensors = inputs(dtype, 1, 300, 40, batch=2, heads=4, kv_heads=2, value_dim=24)
     tensors = with_dropout(tensors)._replace(mask=torch.rand(300) > 0.3, slopes=torch.rand(4) / 8)

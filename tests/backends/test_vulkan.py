@@ -141,7 +141,7 @@ def test_the_scalar_shader_declares_that_infinities_are_kept():
 
 
 @pytest.mark.parametrize("bits", ["128", "512"])
-@pytest.mark.sampled("512")
+@pytest.mark.sampled("128")
 def test_the_scalar_shader_at_other_subgroup_sizes(bits):
     code = "from support.contract import *; check(SCALAR, inputs(torch.float32, 99, 170), causal=True); print('ok')"
     assert python(code, LP_NATIVE_VECTOR_WIDTH=bits) == "ok\n"

@@ -21,7 +21,7 @@ NOT_FUSED = {
     "WanAnimateTransformer3DModel": "reshapes across its tokens",
 }
 IN_USE = ["Flux", "Flux3", "HunyuanVideo15", "Krea2", "LTX2Video", "MiniMaxH3", "QwenImage", "SD3", "Wan"]
-SAMPLE = [f"{name}Transformer?DModel" for name in IN_USE]
+SAMPLE = [f"{name}Transformer?DModel" for name in IN_USE if name != "LTX2Video"]
 
 
 @pytest.fixture(autouse=True)

@@ -65,10 +65,13 @@ def _mask_rows(problem: Problem, mode: Mode) -> bool:
 
 
 def _lists_its_mask(problem: Problem, mode: Mode) -> bool:
-    """A band has bounds of its own, and few keys do not repay the pass."""
-    return problem.mask is not None and not (
-        mode.listed or problem.banded or problem.sequences or problem.keys <= FEW_KEYS
-    )
+    """A band has bounds of its own, and few keys do not repay the pass.
+
+    A bias for each query and key seldom leaves a tile clear, and mixed tiles take twice as long through a list.
+    """
+    if problem.mask is None or (problem.mask.additive and _mask_rows(problem, mode)):
+        return False
+    return not (mode.listed or problem.banded or problem.sequences or problem.keys <= FEW_KEYS)
 
 
 def suits_fixed_max(problem: Problem, mode: Mode = EXACT) -> bool:
