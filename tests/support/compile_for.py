@@ -34,6 +34,7 @@ def problem(dtype, head_dim, keys=4096, mask=None, training=False, **options):
     query, key = (torch.empty(2, n, 8, head_dim, dtype=dtype, device="meta").transpose(1, 2) for n in (4096, keys))
     masks = {
         "rows": torch.empty(4096, keys, dtype=dtype, device="meta"),
+        "bool rows": torch.empty(4096, keys, dtype=torch.bool, device="meta"),
         "keys": torch.empty(2, 1, 1, keys, dtype=torch.bool, device="meta"),
     }
     tensors = Tensors(query, key, key, masks.get(mask))
@@ -64,8 +65,9 @@ def portable_programs():
             call = problem(torch.float16, 64, training=True)._replace(**changes)
             for kernel, build in plan.PROGRAMS.items():
                 yield f"{kernel} {changes}", call.dtype, build(call, card, plan.choose_tile(kernel, call, card))
-    for mask in ("rows", "keys"):
-        yield "a mask's list", torch.float32, plan.programs(problem(torch.float16, 64, mask=mask), card, Mode())[1]
+    for mask in ("bool rows", "keys"):
+        main, lister = plan.programs(problem(torch.float16, 128, mask=mask), card, Mode())
+        yield from ((f"listed {mask}", torch.float16, main), (f"the list of {mask}", torch.float32, lister))
     yield "the check of cu_seqlens", torch.float32, plan.validation_program(call._replace(sequences=9))
     extras = problem(torch.float16, 64, training=True, window_left=9, softcap=5.0, dropout_p=0.1, bottom_right=True)
     extras = extras._replace(mask=problem(torch.float16, 64, mask="keys").mask)

@@ -22,8 +22,9 @@ class VulkanBackend(Backend):
 
     def status(self, settings: Settings) -> Status:
         chosen, adapters = chosen_adapter(settings), discovery.discover()
-        if isinstance(chosen, str) or isinstance(adapters, str):
-            return Status(missing=str(chosen))
+        if isinstance(chosen, str):
+            return Status(missing=chosen)
+        assert not isinstance(adapters, str)
         return Status(version=f"device {chosen.index}", devices=tuple(map(str, adapters)))
 
     def identity(self, settings: Settings) -> str:
