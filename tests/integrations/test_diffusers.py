@@ -378,7 +378,8 @@ def test_this_file_on_the_oldest_diffusers(full):
     oldest = ROOT / ".cache/diffusers-oldest"
     version = next(oldest.glob("diffusers-*.dist-info")).name.split("-")[1].removesuffix(".0.dist")
     assert f'"diffusers>={version}"' in (ROOT / "pyproject.toml").read_text()
-    chosen = "not oldest" if full else "every_family_matches_stock or general_route or when_fused and flux"
+    everything = "not (oldest or every_pipeline or every_scheduler)"  # the sweeps name models that came later
+    chosen = everything if full else "every_family_matches_stock or general_route or when_fused and flux"
     files = [__file__, TESTS / "integrations/test_diffusers_steps.py", TESTS / "integrations/test_fusion.py"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *files, "-k", chosen]
     done = subprocess.run(
