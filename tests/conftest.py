@@ -33,12 +33,16 @@ for name in [
     del os.environ[name]
 
 import hypothesis
+from support import interpreter
 
 from aule_kernels.backends.triton.runtime.card import stand_in
 from aule_kernels.core import errors, settings
 from aule_kernels.dispatch import cache, hot_path, kv_cache, prologue, routing
 from aule_kernels.dispatch.trials import check, compiling, kv_cache_check, postponed, race
 from aule_kernels.integrations.diffusers import fusion
+
+if not torch.cuda.is_available():
+    interpreter.quicken()
 
 # Seeded, so that a failure repeats. Each test sets its own number of examples.
 hypothesis.settings.register_profile(
