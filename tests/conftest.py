@@ -35,7 +35,7 @@ for name in [
 import hypothesis
 from support import interpreter
 
-from aule_kernels.backends.triton.runtime.card import stand_in
+from aule_kernels.backends.triton.runtime.card import standing_in
 from aule_kernels.core import errors, settings
 from aule_kernels.dispatch import cache, hot_path, kv_cache, prologue, routing
 from aule_kernels.dispatch.trials import check, compiling, kv_cache_check, postponed, race
@@ -56,8 +56,8 @@ def pytest_addoption(parser):
 
 
 def pytest_terminal_summary(terminalreporter):
-    if stand_in() and torch.cuda.is_available():
-        terminalreporter.write_line(f"Triton ran on a stand-in: {torch.cuda.get_device_name()} as {stand_in()}")
+    if standing_in() and torch.cuda.is_available():
+        terminalreporter.write_line(f"Triton ran on {torch.cuda.get_device_name()}{standing_in()}")
 
 
 def is_sampled(item):

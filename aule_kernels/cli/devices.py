@@ -2,7 +2,7 @@
 
 import torch
 
-from aule_kernels.backends.triton.runtime.card import stand_in
+from aule_kernels.backends.triton.runtime.card import standing_in
 from aule_kernels.core.errors import InputError
 from aule_kernels.platform.system import device_name
 
@@ -20,5 +20,4 @@ def pick_device(name: str | None = None) -> torch.device:
 
 
 def describe_device(device: torch.device) -> str:
-    played = stand_in() if device.type == "cuda" else None
-    return device_name(device) + (f" standing in as {played}" if played else "")
+    return device_name(device) + (standing_in() if device.type == "cuda" else "")

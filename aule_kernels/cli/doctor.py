@@ -7,7 +7,7 @@ import json
 import platform
 
 import aule_kernels as aule
-from aule_kernels.backends.triton.runtime.card import stand_in
+from aule_kernels.backends.triton.runtime.card import is_paced, stand_in
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.dispatch import cache
 from aule_kernels.dispatch.trials.check import FAILED
@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
     print("Aule {aule}, Python {python}, {platform}".format(**facts))
     defaults = dataclasses.asdict(aule.Settings())
     changed = [f"AULE_{name.upper()}={value}" for name, value in settings.items() if value != defaults[name]]
-    changed += [f"AULE_STAND_IN={stand_in()}"] * bool(stand_in())
+    changed += [f"AULE_STAND_IN={stand_in()}"] * bool(stand_in()) + ["AULE_STAND_IN_PACED=on"] * is_paced()
     print(f"Settings: {', '.join(changed) or 'the defaults'}\n")
     aule.print_backend_info()
     _print_cache(entries, options.cache)

@@ -175,11 +175,16 @@ def role_of(layer: Layer) -> Role | None:
     return Role(name) if (name := json.loads(layer).get(_ROLE)) else None
 
 
+def flag_in_environment(label: str) -> bool:
+    typed = os.environ.get(label, "")
+    return bool(unquoted(typed) and _parse(TOGGLES[0], typed, label))
+
+
 @functools.cache
 def environment() -> dict[str, Any]:
     """The AULE_* variables, read once. An empty one counts as unset."""
     labels = {name: f"AULE_{name.upper()}" for name in _PARSERS}
-    known = [*labels.values(), "AULE_CACHE_DIR", "AULE_STAND_IN"]
+    known = [*labels.values(), "AULE_CACHE_DIR", "AULE_STAND_IN", "AULE_STAND_IN_PACED"]
     for label in os.environ:
         if label.upper().startswith("AULE_") and label not in known:
             # Other programs have AULE_ variables too, so only a near miss is worth a warning.

@@ -7,7 +7,7 @@ import torch
 from aule_kernels.backends.base import Backend, IsUsable, Kernel, Status
 from aule_kernels.backends.triton.kernels import HopperKernel, PortableKernel
 from aule_kernels.backends.triton.runtime import installation
-from aule_kernels.backends.triton.runtime.card import card_of, interpreting, stand_in
+from aule_kernels.backends.triton.runtime.card import card_of, interpreting, standing_in
 from aule_kernels.core.errors import disk_remedy, is_out_of_memory, summarise
 from aule_kernels.core.problem import Problem
 from aule_kernels.core.settings import Settings
@@ -50,7 +50,7 @@ class TritonBackend(Backend):
         return installation.remedy_for(error)
 
     def identity(self, settings: Settings) -> str:
-        return f"Triton {installation.triton_version()}" + (f" standing in as {stand_in()}" if stand_in() else "")
+        return f"Triton {installation.triton_version()}{standing_in()}"
 
     def kernels(self, problem: Problem, settings: Settings) -> Sequence[Kernel]:
         return (HOPPER, PORTABLE) if settings.triton_hopper and problem.keys >= HOPPER_MIN_KEYS else (PORTABLE,)

@@ -36,6 +36,12 @@ class Parameter(NamedTuple):
     field: int | None = None  # its place in that argument, if that is a record
 
 
+class Grid(NamedTuple):
+    blocks: int
+    warps: int
+    shared_bytes: int = 0
+
+
 class Binding(NamedTuple):
     """A launch's arguments for one stream and one set of tensors. They never change, so threads may share them."""
 
@@ -71,9 +77,7 @@ def check_parameters(compiled: Any, arguments: Mapping[str, Any]) -> None:
         raise RuntimeError("this version of Triton passes a kernel's arguments in a way that Aule does not know")
 
 
-def through_driver(
-    function: ctypes.c_void_p, metadata: Any, blocks: int, gpu: int, arguments: Mapping[str, Any]
-) -> Launch:
+def through_driver(function: ctypes.c_void_p, grid: Grid, gpu: int, arguments: Mapping[str, Any]) -> Launch:
     """On NVIDIA. The driver takes an array of addresses, one for each parameter, and copies what they point to."""
     listed = [*parameters(arguments), *[Parameter(8)] * SCRATCH_POINTERS]
     Words = ctypes.c_uint64 * len(listed)
@@ -81,7 +85,7 @@ def through_driver(
     fixed_addresses = Words(*range(start := ctypes.addressof(fixed), start + ctypes.sizeof(fixed), 8))
     slots = [slot for slot, each in enumerate(listed) if each.tensor]
     places = [(listed[slot].name, listed[slot].field) for slot in slots]
-    shape = (blocks, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared
+    shape = (grid.blocks, 1, 1), (32 * grid.warps, 1, 1), grid.shared_bytes
     launch_kernel = cuda_driver.library().cuLaunchKernelEx
 
     @functools.lru_cache(MAX_BINDINGS)

@@ -35,7 +35,7 @@ from aule_kernels.backends.triton.runtime.arguments import (
 )
 from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.backends.triton.runtime.launch import Launch
-from aule_kernels.backends.triton.runtime.reassembly import reassembled
+from aule_kernels.backends.triton.runtime.stand_in import reassembled, shared_to_ask
 from aule_kernels.backends.triton.runtime.triton_private import gluon_source_type, hash_callees_first
 from aule_kernels.backends.triton.runtime.yields import with_yields
 from aule_kernels.platform import forks
@@ -135,7 +135,7 @@ class Program:
         if self.yield_period:
             return with_yields(compiled.asm["cubin"], self.yield_period)
         with _locks[compiled.hash]:
-            return reassembled(compiled, card.played_by) if card.played_by else compiled.asm.get("cubin")
+            return reassembled(compiled, card) if card.played_by else compiled.asm.get("cubin")
 
     def load(self, card: Card, device: torch.device) -> Launch:
         """The function that launches it on `device`'s current stream."""
@@ -149,13 +149,13 @@ class Program:
             raise OutOfResources(metadata.shared, card.shared_memory, "shared memory")
         if card.is_amd:
             return launch.through_triton(compiled, self.blocks, device.index, self.ordered)
+        shared = shared_to_ask(metadata.shared, card)
         with _locks[key := (compiled.hash, device)]:
             if key not in _functions:
                 launch.check_parameters(compiled, self.ordered)
-                _functions[key] = cuda_driver.load_function(
-                    device.index, self.cubin(card), metadata.name, metadata.shared
-                )
-        return launch.through_driver(_functions[key], metadata, self.blocks, device.index, self.ordered)
+                _functions[key] = cuda_driver.load_function(device.index, self.cubin(card), metadata.name, shared)
+        grid = launch.Grid(self.blocks, metadata.num_warps, shared)
+        return launch.through_driver(_functions[key], grid, device.index, self.ordered)
 
     def _interpret(self, **given: Any) -> None:
         # The interpreter patches triton.language while it runs, and computes with NumPy.
