@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aule_kernels as aule
-from aule_kernels.bench import timing
+from aule_kernels.bench import prediction, timing
 from aule_kernels.bench.workloads import Workload
 from aule_kernels.core import tolerance
 from aule_kernels.core.errors import UnsupportedError
@@ -37,11 +37,16 @@ class Measurement:
     # With the CPU's time to launch: what an eager model pays. None where that is what `seconds` already is.
     eager_seconds: float | None = None
     torch_eager_seconds: float | None = None
+    # On a paced stand-in.
+    predicted_tops: float | None = None
+    share_of_ceiling: float | None = None
 
     @classmethod
-    def of(cls, workload: Workload, kernel: str, seconds: float, torch_seconds: float, error: float) -> "Measurement":
-        tflops = workload.flops / seconds / 1e12
-        return cls(workload.name, kernel, seconds, torch_seconds, torch_seconds / seconds, tflops, error)
+    def of(
+        cls, workload: Workload, kernel: str, seconds: float, torch_seconds: float, error: float, device: torch.device
+    ) -> "Measurement":
+        figures = (seconds, torch_seconds, torch_seconds / seconds, workload.flops / seconds / 1e12, error)
+        return cls(workload.name, kernel, *figures, None, None, *prediction.predict(workload, kernel, seconds, device))
 
 
 def checked_error(out: Tensor, tensors: Tensors, exact: bool = True) -> float:
@@ -94,5 +99,5 @@ def measure(workload: Workload, device: torch.device, sharpness: float = 1, peer
             eager = timing.race(runners, device, rounds=5) if times["torch"] < timing.SHORT_SECONDS else times
         else:
             times = timing.race(runners, device)
-    measured = Measurement.of(workload, next(iter(report.kernels)), times["aule"], times["torch"], error)
+    measured = Measurement.of(workload, next(iter(report.kernels)), times["aule"], times["torch"], error, device)
     return dataclasses.replace(measured, eager_seconds=eager.get("aule"), torch_eager_seconds=eager.get("torch"))

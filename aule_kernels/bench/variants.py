@@ -77,5 +77,6 @@ def measure(
             else timing.race(runners, device, 1)
         )
     return [
-        calls.Measurement.of(workload, label, times[label], times["torch"], error) for label, error in errors.items()
+        calls.Measurement.of(workload, label, times[label], times["torch"], error, device)
+        for label, error in errors.items()
     ]

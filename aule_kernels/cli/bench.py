@@ -18,12 +18,14 @@ from rich.progress import Progress
 from rich.table import Table
 
 import aule_kernels as aule
+from aule_kernels.backends.triton.runtime.card import is_paced
 from aule_kernels.bench import (
     activations,
     calls,
     choice,
     decoding,
     models,
+    prediction,
     prologue,
     quality,
     resident,
@@ -53,6 +55,12 @@ _CALL_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Eager": lambda row: f"{row.torch_eager_seconds / row.eager_seconds:.2f}x" if row.eager_seconds else "",
     "TFLOP/s": lambda row: f"{row.tflops:.3g}",
     "Error": lambda row: f"{row.error:.0e}",
+}
+_PACED_COLUMNS: dict[str, Callable[[Any], str]] = {
+    **{title: _CALL_COLUMNS[title] for title in ("Workload", "Kernel", "Aule ms")},
+    "Predicted TOP/s": lambda row: f"{row.predicted_tops:.0f}" if row.predicted_tops else "",
+    "Of the ceiling": lambda row: f"{row.share_of_ceiling:.0%}" if row.share_of_ceiling else "",
+    "Error": _CALL_COLUMNS["Error"],
 }
 _STEP_COLUMNS: dict[str, Callable[[Any], str]] = {
     "Model": lambda row: row.model,
@@ -209,9 +217,9 @@ def _suite(options: argparse.Namespace, device: torch.device) -> tuple[Jobs, dic
         return jobs, {title: _CALL_COLUMNS[title] for title in ("Workload", "Kernel", "Aule ms", "TFLOP/s", "Error")}
     if suite := _comparisons(options):
         return dict(suite.cases(device)), _TRAINING_COLUMNS
-    return (
-        (_step_jobs(options, device), _STEP_COLUMNS) if options.models else (_call_jobs(options, device), _CALL_COLUMNS)
-    )
+    if options.models:
+        return _step_jobs(options, device), _STEP_COLUMNS
+    return _call_jobs(options, device), _PACED_COLUMNS if is_paced() else _CALL_COLUMNS
 
 
 def run(options: argparse.Namespace) -> int:
@@ -223,7 +231,9 @@ def run(options: argparse.Namespace) -> int:
     ):
         rows, failures = _run_jobs(jobs)
     # A mean makes sense only over like rows.
-    has_mean = rows and not (_comparisons(options) or options.shaders or options.quality or options.variants)
+    has_mean = rows and not (
+        is_paced() or options.shaders or _comparisons(options) or options.quality or options.variants
+    )
     mean = statistics.geometric_mean(row.ratio for row in rows) if has_mean else None
     where = "; ".join(aule.get_backend_info()["vulkan"]["devices"]) if options.shaders else describe_device(device)
     if options.json:
@@ -236,7 +246,9 @@ def run(options: argparse.Namespace) -> int:
     for row in rows:
         table.add_row(*(cell(row) for cell in columns.values()))
     print(f"{where}, torch {torch.__version__}." + " A ratio above 1 means that Aule is faster." * ("Ratio" in columns))
-    if device.type == "cpu" and options.quality:
+    if "Predicted TOP/s" in columns:
+        print(prediction.CAVEAT)
+    elif device.type == "cpu" and options.quality:
         print("On the CPU, the times are for one head in fp32.")
     elif device.type == "cpu" and not options.models and any("," not in name for name in jobs):
         print("On the CPU, the named workloads are cut to fp32, 2 heads and 4,096 tokens.")

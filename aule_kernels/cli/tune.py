@@ -12,7 +12,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 import aule_kernels as aule
-from aule_kernels.bench import variants, workloads
+from aule_kernels.backends.triton.runtime.card import is_paced
+from aule_kernels.bench import prediction, variants, workloads
 from aule_kernels.bench.calls import Measurement
 from aule_kernels.cli.devices import describe_device, pick_device
 from aule_kernels.core.errors import InputError, UnsupportedError
@@ -77,10 +78,13 @@ def run(options: argparse.Namespace) -> int:
     with Progress(console=errors, disable=not errors.is_terminal) as progress:
         rows = [row for workload in chosen for row in _search(workload, device, progress)]
 
-    table = Table("Workload", "Fastest of each kernel", "Ratio", "TFLOP/s", box=box.SIMPLE_HEAD, pad_edge=False)
+    figures = ("Predicted TOP/s",) if is_paced() else ("Ratio", "TFLOP/s")
+    table = Table("Workload", "Fastest of each kernel", *figures, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
-        table.add_row(row.workload, row.kernel, f"{row.ratio:.2f}x", f"{row.tflops:.3g}")
-    print(f"{describe_device(device)}. A ratio above 1 means that Aule is faster than torch.")
+        cells = (f"{row.predicted_tops:.0f}",) if row.predicted_tops else (f"{row.ratio:.2f}x", f"{row.tflops:.3g}")
+        table.add_row(row.workload, row.kernel, *cells)
+    meaning = prediction.CAVEAT if is_paced() else "A ratio above 1 means that Aule is faster than torch."
+    print(f"{describe_device(device)}. {meaning}")
     Console(width=max(Console().width, 120)).print(table)
     print("These now join the race for calls with such heads. Restart any program that is using Aule.")
     if output:

@@ -58,7 +58,8 @@ def approximate(target, tensors, causal=False, **settings):
     tensors = target.moved(tensors)
     with target.pinned(**settings) as in_force, aule.record() as report:
         out = aule.flash_attention(*tensors[:3], causal, mask=tensors.mask)
-    assert report.kernels == {"+".join([f"triton/{target.kernel.name}", *in_force.approximations]): 1}
+    applied = in_force.approximations[-1 if target is HOPPER else 0 :]  # there, sparsity goes without int8
+    assert report.kernels == {"+".join([f"triton/{target.kernel.name}", *applied]): 1}
     return out.cpu()
 
 
@@ -184,7 +185,7 @@ def tiled_reference(tensors, orders, chosen, query_block):
 @both_kernels
 def test_routing_and_pooling_match_a_tiled_reference(target, monkeypatch):
     seen, query_block = [], target.kernel.list_rows
-    monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
+    monkeypatch.setattr(sparse, "Aids", lambda **given: seen.append(mode.Aids(**given)) or seen[0])
     tensors = clustered(torch.float16, 1000, heads=2)
     got, moved = approximate(target, tensors, sparsity=0.75), target.moved(tensors)
     problem = describe(moved, Options(), False)
@@ -208,7 +209,7 @@ def test_routing_and_pooling_match_a_tiled_reference(target, monkeypatch):
 @pytest.mark.sampled("True-*", "*-cuda")
 def test_the_triton_planner_ranks_as_the_torch_one_does(target, masked, monkeypatch):
     seen = []
-    monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
+    monkeypatch.setattr(sparse, "Aids", lambda **given: seen.append(mode.Aids(**given)) or seen[0])
     monkeypatch.setattr(grouping, "prepare", lambda *_: lambda query, key, bias: (order, order, centre))
     bias = -torch.rand(1024) if masked else None
     tensors = inputs(torch.float16, 1024, 1024)._replace(mask=bias)
@@ -290,7 +291,7 @@ def padded_with_text():
 @both_kernels
 def test_padding_takes_no_share_of_the_kept_groups(target, monkeypatch):
     seen = []
-    monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
+    monkeypatch.setattr(sparse, "Aids", lambda **given: seen.append(mode.Aids(**given)) or seen[0])
     tensors = padded_with_text()
     got, want = approximate(target, tensors, sparsity=0.8), exact(tensors)
     assert error(got, want) < 0.08
@@ -383,9 +384,9 @@ def test_max_error_gives_each_head_its_own_density(target, precision, monkeypatc
 
 
 @both_kernels
-@pytest.mark.parametrize(("precision", "masked"), [("exact", False), ("int8", True)])
-@pytest.mark.sampled("int8-*", "*-cuda")
-def test_the_trial_gives_its_rows_what_the_call_gives_them(target, precision, masked, monkeypatch):
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.sampled("True-*", "*-cuda")
+def test_the_trial_gives_its_rows_what_the_call_gives_them(target, masked, monkeypatch):
     tried, seen = [], []
 
     def keep_six(sample, attend, max_error):
@@ -393,11 +394,11 @@ def test_the_trial_gives_its_rows_what_the_call_gives_them(target, precision, ma
         return kept
 
     monkeypatch.setattr(budget.Sample, "fewest_kept", keep_six)
-    monkeypatch.setattr(sparse, "Aids", lambda *given: seen.append(mode.Aids(*given)) or seen[0])
+    monkeypatch.setattr(sparse, "Aids", lambda **given: seen.append(mode.Aids(**given)) or seen[0])
     tensors = inputs(torch.float16, 520, 610, 40, heads=2, kv_heads=1)._replace(
         mask=torch.randn(610) if masked else None
     )
-    got, ((rows, results),) = approximate(target, tensors, max_error=0.1, precision=precision), tried
+    got, ((rows, results),) = approximate(target, tensors, max_error=0.1), tried
     tokens = seen[0].out_rows.gather(1, rows).cpu()
     assert error(results[..., :40].cpu(), got[0].take_along_dim(tokens[..., None], 1)) < 2e-3
 

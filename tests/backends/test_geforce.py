@@ -19,11 +19,13 @@ from support.contract import (
     inputs,
     normal,
     one_of,
+    target_param,
     with_dropout,
 )
 
 import aule_kernels as aule
 from aule_kernels.backends.triton import mode
+from aule_kernels.backends.triton.geforce import plan
 from aule_kernels.core.problem import Options, Tensors
 from aule_kernels.core.reference import reference_attention
 
@@ -171,3 +173,30 @@ def test_int8_at_the_extremes(target, dtype, in_int8):
         assert torch.equal(
             in_int8(target, Tensors(*tensors)).isnan(), reference_attention(Tensors(*tensors), Options())[0].isnan()
         )
+
+
+@pytest.mark.parametrize("target", [target_param(each) for each in GEFORCE[:1] + GEFORCE_INT8[-1:]])
+def test_heads_that_take_turns_in_the_copies_get_the_same_result(target, in_int8, monkeypatch):
+    tensors = inputs(torch.bfloat16, 70, 200, 40, batch=3, heads=2, kv_heads=1)
+    tensors = tensors._replace(mask=torch.arange(200) < torch.tensor([200, 150, 130]).view(3, 1, 1, 1))
+    attend = in_int8 if target in GEFORCE_INT8 else check
+    at_once = attend(target, tensors)
+    monkeypatch.setattr(plan, "LARGE_OUTPUT", 2**15 * (2 if target in GEFORCE_INT8 else 3))
+    groups, head_groups = [], plan.Plan.head_groups
+    monkeypatch.setattr(plan.Plan, "head_groups", lambda self: groups.extend(found := head_groups(self)) or found)
+    assert torch.equal(attend(target, tensors), at_once)
+    assert set(groups) == {range(2), range(2, 3)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", [target_param(each) for each in GEFORCE[:1] + GEFORCE_INT8])
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(32, 32768, 32768), (56, 19000, 38000)])
+def test_a_large_call_takes_at_most_half_its_output_more(target, heads, queries, keys):
+    query, key = (torch.randn(1, heads, length, 128, device="cuda", dtype=torch.bfloat16) for length in (queries, keys))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with target.pinned(precision="int8" if target in GEFORCE_INT8 else "exact"):
+        out = aule.scaled_dot_product_attention(query, key, key)
+    assert torch.cuda.max_memory_allocated() - before <= 1.5 * out.nbytes
+    want = torch.nn.functional.scaled_dot_product_attention(query[:, :, :64], key, key)
+    assert ((out[:, :, :64] - want).norm(dim=(2, 3)) < 0.03 * want.norm(dim=(2, 3))).all()

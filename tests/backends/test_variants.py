@@ -1,8 +1,7 @@
-"""Which Triton kernels race on which card, `aule tune`, the stand-ins, and compiling beside the user's work."""
+"""Which Triton kernels race on which card, `aule tune`, and compiling beside the user's work."""
 
 import json
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from support.contract import DEVICE, inputs
 import aule_kernels as aule
 from aule_kernels.backends import triton
 from aule_kernels.backends.triton import kernels
-from aule_kernels.backends.triton.runtime import card as cards
 from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.bench import timing
 from aule_kernels.cli import main
@@ -201,29 +199,3 @@ def test_an_exact_step_compiles_the_later_steps_kernel_without_waiting_for_it(as
     finished.set()
     assert step(0.5) == [f"triton/portable+{applied}"]
     assert compiled == [(applied,)]
-
-
-@pytest.fixture
-def on_an_h100(monkeypatch):
-    facts = SimpleNamespace(major=9, minor=0, name="H100", multi_processor_count=132)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
-    monkeypatch.setattr(cards, "interpreting", lambda: False)
-    return facts
-
-
-@pytest.mark.parametrize("typed", ["sm89", " SM89 ", '"sm_89"'])
-def test_a_stand_in_has_the_other_cards_limits_and_its_own_findings(typed, on_an_h100, monkeypatch):
-    monkeypatch.setenv("AULE_STAND_IN", typed)
-    played = cards.card_of.__wrapped__(torch.device("cuda"))
-    assert (played.arch, played.played_by, played.shared_memory, played.is_hopper) == ("sm89", "sm90", 99 * 1024, False)
-    assert routing.BACKENDS["triton"].identity(aule.Settings()).endswith("standing in as sm89")
-
-
-@pytest.mark.parametrize(
-    ("typed", "major", "words"), [("4090", 9, "must be one of sm80, sm86, sm89"), ("sm89", 8, "cannot run")]
-)
-def test_a_wrong_stand_in(typed, major, words, on_an_h100, monkeypatch):
-    monkeypatch.setenv("AULE_STAND_IN", typed)
-    on_an_h100.major = major
-    with pytest.raises(aule.AuleError, match=words):
-        cards.card_of.__wrapped__(torch.device("cuda"))

@@ -53,7 +53,7 @@ class TritonKernel(Kernel):
         self.detail = str(tile or "")
 
     def approximation(self, problem: Problem, settings: Settings) -> Approximation:
-        possible = approximation(problem, settings)
+        possible = approximation(problem, settings, card_of(problem.device).gains_from_int8_values)
         if not self.exact:
             return possible
         slower = (f"{name} not used: exact attention was as fast when timed" for name in possible.applied)
@@ -70,36 +70,44 @@ class TritonKernel(Kernel):
         """What takes the call once any passes have rewritten it."""
         raise NotImplementedError
 
-    def _passes_round(self, applied: Sequence[str]) -> bool:
-        return "int8" in applied and not self.rounds_its_own
+    def _dense_in_mode(self, problem: Problem, settings: Settings) -> DenseKernel:
+        """Behind the passes that round to int8, if it needs them."""
+        from aule_kernels.backends.triton.approximate import int8
+
+        dense, applied = self.dense(problem, settings), self.approximation(problem, settings).applied
+        if self.rounds_its_own or "int8" not in applied:
+            return dense
+        key_block = key_group(problem, settings) if "sparse" in applied else self.int8_key_block(problem)
+
+        def programs(inner: Problem, card: Card, mode: Mode) -> Sequence["Program | None"]:
+            return [
+                *dense.programs(int8.quantised(inner), card, mode._replace(int8=True)),
+                *int8.programs(inner, mode, key_block),
+            ]
+
+        return DenseKernel(programs, functools.partial(int8.prepare, dense.prepare, key_block))
 
     def programs(self, problem: Problem, settings: Settings) -> Sequence["Program | None"]:
-        """Those that take long to compile, the main one first."""
-        from aule_kernels.backends.triton.approximate import grouping, int8, sparse
+        """The main one first."""
+        from aule_kernels.backends.triton.approximate import grouping, sparse
         from aule_kernels.backends.triton.approximate.geometry import Geometry, listed
 
-        card, applied = card_of(problem.device), self.approximation(problem, settings).applied
-        dense = self.dense(problem, settings)
-        if "sparse" in applied:
-            geometry = Geometry.of(problem, settings, self.list_rows, self._passes_round(applied))
-            passes = itertools.chain(*grouping.programs(problem, card), sparse.programs(problem, geometry, card))
-            return [*dense.programs(listed(problem, geometry), card, geometry.mode), *passes]
-        if self._passes_round(applied):
-            return dense.programs(int8.quantised(problem), card, Mode(int8=True))
-        return dense.programs(problem, card, EXACT)
+        card, dense = card_of(problem.device), self._dense_in_mode(problem, settings)
+        if "sparse" not in self.approximation(problem, settings).applied:
+            return dense.programs(problem, card, EXACT)
+        geometry = Geometry.of(problem, settings, self.list_rows)
+        passes = itertools.chain(*grouping.programs(problem, card), sparse.programs(problem, geometry, card))
+        return [*dense.programs(listed(problem, geometry), card, geometry.mode), *passes]
 
     def prepare(self, problem: Problem, settings: Settings) -> Forward:
-        from aule_kernels.backends.triton.approximate import int8, sparse
+        from aule_kernels.backends.triton.approximate import sparse
         from aule_kernels.backends.triton.approximate.geometry import Geometry
 
-        card, applied = card_of(problem.device), self.approximation(problem, settings).applied
-        dense = self.dense(problem, settings)
-        if "sparse" in applied:
-            geometry = Geometry.of(problem, settings, self.list_rows, self._passes_round(applied))
-            return sparse.prepare(dense.prepare, problem, card, geometry, settings.max_error)
-        if self._passes_round(applied):
-            return int8.prepare(dense.prepare, problem, card, self.int8_key_block(problem))
-        return dense.prepare(problem, card, EXACT)
+        card, dense = card_of(problem.device), self._dense_in_mode(problem, settings)
+        if "sparse" not in self.approximation(problem, settings).applied:
+            return dense.prepare(problem, card, EXACT)
+        geometry = Geometry.of(problem, settings, self.list_rows)
+        return sparse.prepare(dense.prepare, problem, card, geometry, settings.max_error)
 
     def int8_key_block(self, problem: Problem) -> int:
         return KEY_BLOCK
@@ -170,6 +178,12 @@ class HopperKernel(PortableKernel):
 
         return reasons + plan.refusals(problem)
 
+    def approximation(self, problem: Problem, settings: Settings) -> Approximation:
+        possible = super().approximation(problem, settings)
+        if possible.applied != ("int8", "sparse"):
+            return possible
+        return Approximation.of({"int8": "on Hopper it adds nothing to sparsity", "sparse": None})
+
     def int8_key_block(self, problem: Problem) -> int:
         from aule_kernels.backends.triton.hopper import plan
 
@@ -216,7 +230,9 @@ class Fp16SumsKernel(TritonKernel):
         if "sparse" in applied:
             tile = tile._replace(keys=min(tile.keys, key_group(problem, settings)))
         int8_scores = self.int8_values or "int8" in applied
-        return DenseKernel.of(plan, tile=tile, int8_scores=int8_scores, int8_values=self.int8_values)
+        as_given = problem.dtype == torch.float16 and not int8_scores
+        accumulator = "int8 tiles" if self.int8_values else "fp16 tiles" if as_given else "fp16 spans"
+        return DenseKernel.of(plan, tile=tile, int8_scores=int8_scores, accumulator=accumulator)
 
 
 class Int8ValuesKernel(Fp16SumsKernel):

@@ -19,6 +19,7 @@ COARSE_LENGTH = 24_000
 # Below these, the passes before the kernel cost more than they save.
 MIN_INT8_LENGTH = 1024
 MIN_SPARSE_LENGTH = 4096
+MIN_INT8_CROSS_KEYS = 256  # where the kernel rounds its own queries, so that only the keys need a pass
 ORDER = Pointer(torch.int64, aligned=False)  # as torch sorts
 
 
@@ -27,6 +28,8 @@ class Aids(NamedTuple):
 
     query_scales: Any = None  # (batch, heads, queries)
     key_scales: Any = None  # (batch, key heads, key blocks), or in a sparse call for each group
+    key_offsets: Any = None  # (batch, key heads, key blocks, keys in a block)
+    frames: Any = None  # (batch, key heads, floats in a frame)
     lists: Any = None  # (batch, heads, query blocks, 2 + listed)
     key_bias: Any = None  # (batch, key heads, keys)
     out_rows: Any = None  # (batch, heads, queries): where each query's output goes
@@ -56,8 +59,9 @@ class Mode(NamedTuple):
     @property
     def aids(self) -> Aids:
         """As a kernel's argument."""
-        scales, bias = FLOATS if self.int8 else None, FLOATS if self.key_bias else None
-        return Aids(scales, scales, INTEGERS, bias, ORDER) if self.listed else Aids(scales, scales)
+        of_int8 = Aids(*[FLOATS] * 4) if self.int8 else Aids()
+        bias = FLOATS if self.key_bias else None
+        return of_int8._replace(lists=INTEGERS, key_bias=bias, out_rows=ORDER) if self.listed else of_int8
 
     def list_layout(self, problem: Problem) -> Layout | None:
         if not self.listed:
@@ -74,12 +78,14 @@ def key_group(problem: Problem, settings: Settings) -> int:
     return GROUP if problem.keys < COARSE_LENGTH or settings.max_error else 2 * GROUP
 
 
-def approximation(problem: Problem, settings: Settings) -> Approximation:
+def approximation(problem: Problem, settings: Settings, has_8bit: bool = False) -> Approximation:
+    is_long_cross = has_8bit and problem.queries >= MIN_INT8_LENGTH
+    shortest_int8 = min(MIN_INT8_CROSS_KEYS, MIN_INT8_LENGTH) if is_long_cross else MIN_INT8_LENGTH
     in_16_bits = {"it needs fp16 or bf16": problem.dtype not in HALF_DTYPES}
     masks_differ = problem.group > 1 and problem.mask is not None and problem.mask.strides[1] != 0
     sparse = in_16_bits | {"heads that share their keys have masks of their own": masks_differ}
     objections = {
-        "int8": fast_modes.objection("int8", problem, MIN_INT8_LENGTH, in_16_bits),
+        "int8": fast_modes.objection("int8", problem, shortest_int8, in_16_bits),
         "sparse": fast_modes.objection("sparse", problem, MIN_SPARSE_LENGTH, sparse),
     }
     return Approximation.of({name: objections[name] for name in settings.approximations})

@@ -6,48 +6,68 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from aule_kernels.backends import frames
 from aule_kernels.backends.base import Result, full_precision
+from aule_kernels.backends.vulkan.pieces import Table
 from aule_kernels.backends.vulkan.variants import WORD_BYTES, padded
 from aule_kernels.core.problem import Problem, Tensors
 
 MIN_LENGTH = 1024  # below this, the passes cost more than they save
 
 
-def _centred(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    centre = tokens.mean(2, keepdim=True, dtype=torch.float32)
-    return tokens - centre, centre
-
-
 def _in_steps(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Whole numbers up to 127, and their scales, both in fp32."""
-    peaks = torch.linalg.vector_norm(values, math.inf, dim, keepdim=True)
-    scales = peaks.float().clamp_(min=1e-30).div_(127)
-    return (values / scales).round_(), scales
+    """Whole numbers up to 127, and their scales, both in fp32. It overwrites `values`."""
+    scales = torch.linalg.vector_norm(values, math.inf, dim, keepdim=True).clamp_(min=1e-30).div_(127)
+    return values.div_(scales).round_(), scales
 
 
-def _with_scales(steps: Tensor, scales: Tensor) -> Tensor:
-    """Each row as int8, in whole words, and then a word that starts with its scale."""
+def _in_words(steps: Tensor, *floats: Tensor) -> Tensor:
+    """Each row as int8, in whole words, and then a word that starts with its `floats`."""
     width = padded(steps.shape[3], WORD_BYTES)
     rows = steps.new_zeros((*steps.shape[:3], width + WORD_BYTES), dtype=torch.int8)
     rows[..., : steps.shape[3]] = steps
-    rows.view(torch.float32)[..., width // 4, None] = scales
+    rows.view(torch.float32)[..., width // 4 :][..., : len(floats)] = torch.cat(floats, 3)
     return rows
 
 
-def attend(shader: Callable[..., Result], problem: Problem, tensors: Tensors, lists: Tensor | None = None) -> Result:
-    """Softmax ignores the keys' mean, and the values' mean passes through it, so neither takes up any of the 8 bits."""
+def _seen_in_table(table: Table, bias: Tensor, lists: Tensor) -> Tensor:
+    sightings = (bias.flatten() > -frames.HIDDEN_BIAS).int()
+    return sightings.new_zeros(table.rows).index_add_(0, lists.flatten(), sightings).view(table.heads, 1, -1) > 0
+
+
+def attend(
+    shader: Callable[..., Result], problem: Problem, table: Table | None, tensors: Tensors, lists: Tensor | None = None
+) -> Result:
     with torch.no_grad(), full_precision(problem):
-        query, query_scales = _in_steps(tensors.query, 3)
-        key, key_centre = _centred(tensors.key)
-        key = _with_scales(*_in_steps(key, 3))
-        value, value_centre = _centred(tensors.value)
-        value, value_scales = _in_steps(value, 2)
-        query, value = _with_scales(query, query_scales), value.to(torch.int8)
-        out, lse = shader(Tensors(query, key, value, tensors.mask), lists)
-        assert lse is not None
-        key_centre, value_centre, value_scales = (
-            each.repeat_interleave(problem.group, 1) for each in (key_centre, value_centre, value_scales)
+        query, key, value = tensors[:3]
+        if table and lists is not None and tensors.mask is not None:  # whose heads lie end to end
+            query, key, value = (each.reshape(table.heads, 1, -1, each.shape[3]) for each in (query, key, value))
+            seen: Tensor | None = _seen_in_table(table, tensors.mask, lists)
+        else:
+            seen = frames.seen_keys(problem, tensors.mask)
+
+        def for_queries(of_key_heads: Tensor) -> Tensor:
+            return of_key_heads.repeat_interleave(problem.group, 1)
+
+        def only_seen(tokens: Tensor) -> Tensor:
+            return tokens if seen is None else tokens.masked_fill_(~seen[..., None], 0)
+
+        frame = frames.frame_of(query, key, seen, problem.scale)
+        query, query_scales = _in_steps((query - for_queries(frame.query_centre)).mul_(for_queries(frame.balance)), 3)
+        key = only_seen(key - frame.key_centre)
+        offsets = key @ frame.query_centre.mT * problem.scale
+        key, key_scales = _in_steps(key.div_(frame.balance), 3)
+        query, key = _in_words(query, query_scales), _in_words(key, key_scales, offsets)
+        value_centre = frames.centre_of(value, seen)
+        value, value_scales = _in_steps(only_seen(value - value_centre), 2)
+
+        query, key, value = (
+            each.reshape(*given.shape[:3], -1) for each, given in zip((query, key, value), tensors[:3], strict=True)
         )
+        out, lse = shader(Tensors(query, key, value.to(torch.int8), tensors.mask), lists)
+        assert lse is not None
         # 1 for a row that saw a key. int8 cannot hold a NaN, so it comes back in here.
-        is_filled = (lse[..., None] > -math.inf) + 0 * (query_scales + key_centre.sum(3, keepdim=True))
-        return out.copy_((out * value_scales).addcmul_(is_filled, value_centre)), None
+        spoilt = 0 * (query_scales + for_queries(key_scales.amax(2, keepdim=True)))
+        is_filled = (lse.reshape(spoilt.shape) > -math.inf) + spoilt
+        scaled = out.reshape(*spoilt.shape[:3], -1) * for_queries(value_scales)
+        return out.copy_(scaled.addcmul_(is_filled, for_queries(value_centre)).reshape(out.shape)), None

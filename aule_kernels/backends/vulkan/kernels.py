@@ -101,7 +101,7 @@ class Int8Kernel(ScalarKernel):
 
     def prepare(self, problem: Problem, settings: Settings, table: Table | None = None) -> Callable[..., Result]:
         shader = super().prepare(problem._replace(needs_lse=True), settings, table)
-        return functools.partial(int8.attend, shader, problem)
+        return functools.partial(int8.attend, shader, problem, table)
 
 
 class MatrixKernel(ScalarKernel):
@@ -135,7 +135,7 @@ def _listed_call(problem: Problem, heads: int, exact: int, length: int) -> tuple
         keys=length,
         mask=Mask(problem.dtype, (length, 0, 0, 1), aligned=True, needs_grad=False),
     )
-    return call, Table(heads * rows_of(problem.keys), unmasked=0 if problem.mask else exact)
+    return call, Table(heads * rows_of(problem.keys), unmasked=0 if problem.mask else exact, heads=heads)
 
 
 def _tables_in_a_piece(problem: Problem, settings: Settings) -> int:

@@ -23,6 +23,7 @@ class Table(NamedTuple):
 
     rows: int
     unmasked: int  # places at the start of each list where the mask is known to be 0
+    heads: int = 1  # whose rows lie end to end
 
     def size(self, problem: Problem) -> int:
         return self.rows * (padded(problem.head_dim) + padded(problem.value_dim)) * problem.dtype.itemsize

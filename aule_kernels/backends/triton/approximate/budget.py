@@ -20,14 +20,11 @@ PARTS = 16  # of the keys, so that a dozen heads fill a card
 
 def program(problem: Problem, geometry: Geometry, card: Card) -> Program:
     query, key, value = sorted_operands(problem, geometry)
-    aids = geometry.mode.aids
     arguments = {
         "Query": query.pointer,
         "Key": key.pointer,
         "Value": value.pointer,
-        "QueryScales": aids.query_scales,
-        "KeyScales": aids.key_scales,
-        "KeyBias": aids.key_bias,
+        "KeyBias": geometry.mode.aids.key_bias,
         "sampled": Sampled(ORDER, INTEGERS, INTEGERS),
         "Parts": FLOATS,
         "Lses": FLOATS,
@@ -57,8 +54,6 @@ def kept_groups(launch: Launch, sample: Sample, tensors: Tensors, aids: Aids, de
             Query=tensors.query,
             Key=tensors.key,
             Value=tensors.value,
-            QueryScales=aids.query_scales,
-            KeyScales=aids.key_scales,
             KeyBias=aids.key_bias,
             sampled=Sampled(sample.rows, sample.ranks, kept),
             Parts=parts,

@@ -25,10 +25,9 @@ class Geometry(NamedTuple):
     front: int  # rows
     adaptive: bool  # each head keeps as many groups as it needs, and at least `kept`
     masked: bool
-    quantised: bool
 
     @classmethod
-    def of(cls, problem: Problem, settings: Settings, query_block: int, quantised: bool = False) -> "Geometry":
+    def of(cls, problem: Problem, settings: Settings, query_block: int) -> "Geometry":
         pair = 2 * key_group(problem, settings)
         pairs, leftover = divmod(problem.keys, pair)
         exact_keys = int(round(problem.keys * (1 - settings.sparsity), 3)) if settings.sparsity else 0
@@ -42,31 +41,26 @@ class Geometry(NamedTuple):
             front=triton.cdiv(2 * pairs + leftover, pair) * pair,
             adaptive=settings.max_error > 0,
             masked=problem.mask is not None,
-            quantised=quantised,
         )
 
     @property
     def mode(self) -> Mode:
         listed = self.front // self.key_group + (self.groups if self.adaptive else self.kept)
-        return Mode(self.quantised, listed, self.query_block, self.key_group, key_bias=self.masked)
+        return Mode(False, listed, self.query_block, self.key_group, key_bias=self.masked)
 
 
-def padded(operand: Operand, length: int, quantised: bool = False, keeps_order: bool = False) -> Operand:
-    """A dense tensor like it, of this length, whose rows are padded to 16 bytes, or in int8 for the tensor cores."""
+def padded(operand: Operand, length: int, keeps_order: bool = False) -> Operand:
+    """A dense tensor like it, of this length, whose rows are padded to 16 bytes."""
     batch, heads, _, width = operand.shape
-    whole = (batch, heads, length, operand.depth if quantised else -(-width // 8) * 8)
+    whole = (batch, heads, length, -(-width // 8) * 8)
     strides = strides_like(operand.strides, whole) if keeps_order else dense_strides(whole)
-    return Operand(whole, strides, torch.int8) if quantised else Operand((*whole[:3], width), strides, operand.dtype)
+    return Operand((*whole[:3], width), strides, operand.dtype)
 
 
 def sorted_operands(problem: Problem, geometry: Geometry) -> Operands:
     """The query keeps its order of heads and rows, which the output follows."""
     (query, key, value), keys = operands_of(problem), geometry.front + geometry.groups * geometry.key_group
-    return Operands(
-        padded(query, problem.queries, geometry.quantised, keeps_order=True),
-        padded(key, keys, geometry.quantised),
-        padded(value, keys),
-    )
+    return Operands(padded(query, problem.queries, keeps_order=True), padded(key, keys), padded(value, keys))
 
 
 def listed(problem: Problem, geometry: Geometry) -> Problem:
@@ -75,7 +69,6 @@ def listed(problem: Problem, geometry: Geometry) -> Problem:
     bias = dense_strides((problem.batch, problem.heads, geometry.query_blocks, geometry.front))
     return problem._replace(
         keys=key.shape[2],
-        head_dim=key.shape[3],
         query_strides=query.strides,
         key_strides=key.strides,
         value_strides=value.strides,

@@ -1,4 +1,4 @@
-"""Scores from int8 products. The weights and values stay in 16 bits."""
+"""Scores from int8 products, for the kernels that do no rounding of their own. Weights and values stay in 16 bits."""
 
 from collections.abc import Callable
 
@@ -7,36 +7,15 @@ import triton
 
 from aule_kernels.backends.base import Result
 from aule_kernels.backends.triton.approximate import kernels
-from aule_kernels.backends.triton.approximate.operands import Operand, dense_strides, operands_of
-from aule_kernels.backends.triton.mode import KEY_BLOCK, Aids, Dense, Mode
+from aule_kernels.backends.triton.approximate.operands import dense_strides, operands_of
+from aule_kernels.backends.triton.blocks.framing import Framing
+from aule_kernels.backends.triton.mode import KEY_BLOCK, NO_AIDS, Aids, Dense, Mode
 from aule_kernels.backends.triton.runtime.arguments import FLOATS, Pointer, layout
 from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.backends.triton.runtime.program import Program, load_all
-from aule_kernels.core.problem import Problem, Strides, Tensors, strides_like
+from aule_kernels.core.problem import Problem, Tensors, strides_like
 
 Prepare = Callable[[Problem, Card, Mode], Dense]
-
-CENTRE_SAMPLES = 512  # any vector near the keys' mean serves as well as the mean
-
-
-def program(source: Operand, target: Strides, scale_stride: int, centred: bool, rows: int = KEY_BLOCK) -> Program:
-    return source.program(
-        kernels.quantise,
-        rows,
-        Centres=FLOATS if centred else None,
-        Target=Pointer(torch.int8),
-        Scales=FLOATS,
-        target_layout=layout(target, torch.int8),
-        scale_stride=scale_stride,
-    )
-
-
-def programs(problem: Problem, key_block: int = KEY_BLOCK) -> list[Program]:
-    (query, key, _), inner = operands_of(problem), quantised(problem)
-    return [
-        program(query, inner.query_strides, problem.queries, centred=False),
-        program(key, inner.key_strides, triton.cdiv(problem.keys, key_block), centred=True, rows=key_block),
-    ]
 
 
 def quantised(problem: Problem) -> Problem:
@@ -49,25 +28,39 @@ def quantised(problem: Problem) -> Problem:
     )
 
 
-def prepare(dense: Prepare, problem: Problem, card: Card, key_block: int) -> Dense:
-    """`key_block` keys share a scale."""
-    device, inner = problem.device, quantised(problem)
-    quantise_query, quantise_key = load_all(card, device, *programs(problem, key_block))
-    attend = dense(inner, card, Mode(int8=True))
-    key_blocks = (problem.batch, problem.kv_heads, triton.cdiv(problem.keys, key_block))
+def programs(problem: Problem, mode: Mode, key_block: int = KEY_BLOCK) -> list[Program]:
+    (query, key, _), inner, framing = operands_of(problem), quantised(problem), Framing(problem, mode)
+    common = {"Frames": FLOATS, "Target": Pointer(torch.int8), "Scales": FLOATS}
+    of_queries = {"target_layout": layout(inner.query_strides, torch.int8), "group": problem.group}
+    of_keys = {"target_layout": layout(inner.key_strides, torch.int8), "scale": float(problem.scale)}
+    return [
+        framing.program,
+        query.program(kernels.quantise_queries, KEY_BLOCK, **common, **of_queries),
+        key.program(kernels.quantise_keys, key_block, **common, **of_keys, Seen=framing.seen_argument, Offsets=FLOATS),
+    ]
 
-    def run(tensors: Tensors) -> Result:
+
+def prepare(dense: Prepare, key_block: int, problem: Problem, card: Card, mode: Mode) -> Dense:
+    """`key_block` keys share a scale."""
+    device, inner, framing = problem.device, quantised(problem), Framing(problem, mode)
+    find_frames, quantise_queries, quantise_keys = load_all(card, device, *programs(problem, mode, key_block))
+    attend = dense(inner, card, mode._replace(int8=True))
+    key_blocks = problem.batch * problem.kv_heads * triton.cdiv(problem.keys, key_block)
+    lengths = (problem.batch * problem.heads * problem.queries, key_blocks, key_blocks * key_block, framing.floats)
+
+    def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         query, key = (
             torch.empty_strided((*tensor.shape[:3], inner.head_dim), strides, dtype=torch.int8, device=device)
             for tensor, strides in ((tensors.query, inner.query_strides), (tensors.key, inner.key_strides))
         )
-        query_scales, key_scales = (
-            torch.empty(s, dtype=torch.float32, device=device) for s in (query.shape[:3], key_blocks)
+        query_scales, key_scales, offsets, frames = (
+            torch.empty(n, dtype=torch.float32, device=device) for n in lengths
         )
-        quantise_query(Tokens=tensors.query, Target=query, Scales=query_scales)
-        centres = tensors.key[:, :, :: problem.keys // CENTRE_SAMPLES | 1].mean(2, dtype=torch.float32)
-        centres = torch.nn.functional.pad(centres, (0, inner.head_dim - problem.head_dim)).contiguous()
-        quantise_key(Tokens=tensors.key, Centres=centres, Target=key, Scales=key_scales)
-        return attend(tensors._replace(query=query, key=key), Aids(query_scales, key_scales))
+        seen = framing.seen(tensors, aids)
+        find_frames(Query=tensors.query, Key=tensors.key, Seen=seen, Frames=frames)
+        quantise_queries(Tokens=tensors.query, Frames=frames, Target=query, Scales=query_scales)
+        quantise_keys(Tokens=tensors.key, Seen=seen, Frames=frames, Target=key, Scales=key_scales, Offsets=offsets)
+        aids = aids._replace(query_scales=query_scales, key_scales=key_scales, key_offsets=offsets, frames=frames)
+        return attend(tensors._replace(query=query, key=key), aids)
 
     return run

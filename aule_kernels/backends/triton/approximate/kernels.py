@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton.blocks.numbers import int8_step, largest, to_int8
+from aule_kernels.backends.triton.blocks.frames import FRAME_FLOATS, KEY, QUERY, framed, in_steps, offsets_of, only_seen
 
 
 @triton.jit
@@ -48,29 +48,32 @@ def load_centre(Centres, head, DEPTH: tl.constexpr):
 
 
 @triton.jit
-def to_steps(values, SHARED: tl.constexpr):
-    """int8 values, and the scale of each row, or the one that they share."""
-    peak = largest(values) if SHARED else largest(values, 1)
-    return to_int8(values, peak if SHARED else peak[:, None]), int8_step(peak)
+def quantise_queries(
+    Tokens, Frames, Target, Scales, layout, target_layout, heads, group, length,
+    DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    head, Head, _, rows = find_rows(Tokens, layout, heads, length, ROWS)
+    queries = load_rows(Head, layout, rows, rows < length, DIM, DEPTH)
+    steps, scales = in_steps(framed((queries,), Frames + head // group * FRAME_FLOATS + QUERY), False)
+    store_rows(find_head(Target, target_layout, head, heads), target_layout, rows, rows < length, steps[0], DEPTH)
+    tl.store(Scales + head * length + rows, scales, rows < length)
 
 
 @triton.jit
-def quantise(
-    Tokens, Centres, Target, Scales, layout, target_layout, scale_stride, heads, length,
+def quantise_keys(
+    Tokens, Seen, Frames, Target, Scales, Offsets, layout, target_layout, heads, length, scale,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Queries get a scale each. Keys come with a centre, and share a scale by the block."""
-    head, Head, block, rows = find_rows(Tokens, layout, heads, length, ROWS)
-    inside = rows < length
-    values = load_rows(Head, layout, rows, inside, DIM, DEPTH).to(tl.float32)
-    if Centres is not None:
-        values = tl.where(inside[:, None], values - load_centre(Centres, head, DEPTH), 0.0)
-    steps, scales = to_steps(values, Centres is not None)
-    store_rows(find_head(Target, target_layout, head, heads), target_layout, rows, inside, steps, DEPTH)
-    if Centres is None:
-        tl.store(Scales + head * scale_stride + rows, scales, inside)
-    else:
-        tl.store(Scales + head * scale_stride + block, scales)
+    """A thread block's keys share a scale."""
+    head, Head, _, rows = find_rows(Tokens, layout, heads, length, ROWS)
+    Frame, keys = Frames + head * FRAME_FLOATS, load_rows(Head, layout, rows, rows < length, DIM, DEPTH)
+    if Seen is not None:
+        Seen += head * length
+    keys = only_seen(framed((keys,), Frame + KEY), Seen, rows, length)
+    steps, key_scale = in_steps(keys, True)
+    store_rows(find_head(Target, target_layout, head, heads), target_layout, rows, rows < length, steps[0], DEPTH)
+    tl.store(Scales + tl.program_id(0), key_scale)
+    tl.store(Offsets + tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), offsets_of(keys, Frame) * scale)
 
 
 @triton.jit

@@ -24,7 +24,7 @@ class Sampled(NamedTuple):
 
 @triton.jit
 def attend_to_sample(
-    Query, Key, Value, QueryScales, KeyScales, KeyBias, sampled, Parts, Lses, query_layout, key_layout, value_layout,
+    Query, Key, Value, KeyBias, sampled, Parts, Lses, query_layout, key_layout, value_layout,
     heads, group, queries, groups, leftover, front, scale,
     DIM: tl.constexpr, DEPTH: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_DEPTH: tl.constexpr,
     SAMPLED: tl.constexpr, ROWS: tl.constexpr, KEY_GROUP: tl.constexpr, PARTS: tl.constexpr, INTERPRETED: tl.constexpr,
@@ -41,18 +41,12 @@ def attend_to_sample(
     KeyHead = find_head(Key, key_layout, head // group, heads // group)
     ValueHead = find_head(Value, value_layout, head // group, heads // group)
     DTYPE: tl.constexpr = Value.dtype.element_ty
-    if QueryScales is not None:  # 16 bits hold int8 exactly
-        query, scale = query.to(tl.float32).to(DTYPE), scale * tl.load(QueryScales + head * queries + rows)[:, None]
 
     softmax = empty_softmax(ROWS, VALUE_DEPTH)
     for tile in range(part, keys // KEY_GROUP, PARTS):
         places = tile * KEY_GROUP + tl.arange(0, KEY_GROUP)
         key = load_rows(KeyHead, key_layout, places, places < keys, DIM, DEPTH)
-        if KeyScales is None:
-            scores = dot(query, key.T, None, INTERPRETED) * scale
-        else:
-            key_scale = tl.load(KeyScales + head // group * (keys // KEY_GROUP) + tile)
-            scores = dot(query, key.to(tl.float32).to(DTYPE).T, None, INTERPRETED) * (scale * key_scale)
+        scores = dot(query, key.T, None, INTERPRETED) * scale
 
         is_mean, is_grouped = places < groups, places >= front
         if KeyBias is None:

@@ -13,7 +13,6 @@ from aule_kernels.backends.triton.approximate.kernels import (
     load_centre,
     load_rows,
     store_rows,
-    to_steps,
 )
 from aule_kernels.backends.triton.blocks.scores import LOG2_E
 from aule_kernels.backends.triton.blocks.softmax import finite
@@ -33,11 +32,11 @@ class OfKeys(NamedTuple):
 
 @triton.jit
 def sort_queries(
-    Tokens, Order, Sorted, Scales, Means, Keys, Centres, OwnScores, Distances,
+    Tokens, Order, Sorted, Means, Keys, Centres, OwnScores, Distances,
     layout, sorted_layout, key_layout, heads, group, length, has_own_keys,
     DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Sorted[i] = Tokens[Order[i]]. With Scales, in int8.
+    """Sorted[i] = Tokens[Order[i]].
 
     OwnScores gets each query's product with its own key, and Distances its squared distance from its group's mean.
     """
@@ -48,12 +47,7 @@ def sort_queries(
     KeyHead = find_head(Keys, key_layout, head // group, heads // group)
     keys = load_rows(KeyHead, key_layout, sources, inside & (has_own_keys != 0), DIM, DEPTH)
     queries = given.to(tl.float32)
-    if Scales is None:
-        store_rows(SortedHead, sorted_layout, rows, inside, given, DIM)
-    else:
-        steps, scales = to_steps(queries, False)
-        store_rows(SortedHead, sorted_layout, rows, inside, steps, DEPTH)
-        tl.store(Scales + head * length + rows, scales, inside)
+    store_rows(SortedHead, sorted_layout, rows, inside, given, DIM)
     mean = tl.sum(queries, 0) * (1 / tl.minimum(length - block * ROWS, ROWS))
     tl.store(Means + tl.program_id(0).to(tl.int64) * DEPTH + columns, mean)
     own_scores = tl.sum(queries * (keys.to(tl.float32) - load_centre(Centres, head // group, DEPTH)), 1)
@@ -86,16 +80,16 @@ def _shares(bias):
 
 @triton.jit
 def sort_keys(
-    Tokens, Order, Bias, Sorted, Scales, Front, Priors, keys, layout, sorted_layout, front_layout,
+    Tokens, Order, Bias, Sorted, Priors, keys, layout, sorted_layout,
     heads, length, groups, front, DIM: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """The values, and in a later launch the `keys`. The first `groups` groups go into Sorted, behind `front` rows.
 
-    Front gets their means, then the other tokens, and then filling. A prior is the log2 of what a group's attention
+    Those get their means, then the other tokens, and then filling. A prior is the log2 of what a group's attention
     is weighed by in the ranking: a mean stands badly for tokens that are far apart.
     """
     head, Head, block, rows = find_rows(Tokens, layout, heads, length, ROWS)
-    SortedHead, FrontHead = find_head(Sorted, sorted_layout, head, heads), find_head(Front, front_layout, head, heads)
+    SortedHead = find_head(Sorted, sorted_layout, head, heads)
     inside, one = rows < length, tl.arange(0, 1)
     sources = tl.load(Order + head * length + rows, inside, 0)
     tokens, centre = load_rows(Head, layout, sources, inside, DIM, DEPTH), tl.zeros([1, DEPTH], tl.float32)
@@ -107,21 +101,16 @@ def sort_keys(
         shares, log_weight, Prior = None, 0.0, Priors + head * groups + block
         if Bias is not None:
             shares, log_weight = _shares(tl.load(Bias + head * length + rows))
-        if Scales is not None:
-            steps, scale = to_steps(tokens.to(tl.float32) - centre, True)
-            store_rows(SortedHead, sorted_layout, front + rows, inside, steps, DEPTH)
-            tl.store(Scales + head * (front // ROWS + groups) + front // ROWS + block, scale)
-        else:
-            store_rows(SortedHead, sorted_layout, front + rows, inside, tokens, DIM)
+        store_rows(SortedHead, sorted_layout, front + rows, inside, tokens, DIM)
         mean, spread = _mean_and_spread(tokens.to(tl.float32), shares)
-        store_rows(FrontHead, front_layout, block + one, one == 0, mean, DIM)
+        store_rows(SortedHead, sorted_layout, block + one, one == 0, mean, DIM)
         if keys is None:
             tl.store(Prior, 0.5 * tl.log2(spread))
         else:
             tl.store(keys.means + (head * groups + block) * DEPTH + tl.arange(0, DEPTH)[None, :], mean - centre)
             tl.store(Prior, tl.load(keys.value_priors + head * groups + block) + tl.log2(spread) + log_weight)
     else:
-        store_rows(FrontHead, front_layout, rows - groups * (ROWS - 1), inside, tokens, DIM)
+        store_rows(SortedHead, sorted_layout, rows - groups * (ROWS - 1), inside, tokens, DIM)
     if block < 2:  # the front is filled up to a pair of groups, with keys that are 0 in int8
         spare = length - groups * (ROWS - 1) + rows
-        store_rows(FrontHead, front_layout, spare, spare < front, tl.broadcast_to(centre, tokens.shape), DIM)
+        store_rows(SortedHead, sorted_layout, spare, spare < front, tl.broadcast_to(centre, tokens.shape), DIM)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from aule_kernels.backends.base import Result
 from aule_kernels.backends.sparse.budget import Sample
-from aule_kernels.backends.triton.approximate import budget, grouping, int8, key_mask, ranking, sorting
-from aule_kernels.backends.triton.approximate.geometry import Geometry, listed, padded, sorted_operands
+from aule_kernels.backends.triton.approximate import budget, grouping, key_mask, ranking, sorting
+from aule_kernels.backends.triton.approximate.geometry import Geometry, listed, sorted_operands
 from aule_kernels.backends.triton.approximate.int8 import Prepare
 from aule_kernels.backends.triton.approximate.operands import Operand, operands_of
 from aule_kernels.backends.triton.approximate.ranking import OwnKeys
@@ -36,17 +36,9 @@ class Programs(NamedTuple):
     sort_queries: Program
     sort_values: Program
     sort_keys: Program
-    quantise_front: Program | None
     weigh: Program
     trial: Program | None
     choose: Program
-
-
-def _key_front(problem: Problem, geometry: Geometry) -> Operand:
-    """In int8, the front waits apart, in 16 bits, for the scales that its groups share."""
-    if geometry.quantised:
-        return padded(operands_of(problem).key, geometry.front)
-    return sorted_operands(problem, geometry).key
 
 
 def _sort_queries(problem: Problem, geometry: Geometry) -> Program:
@@ -57,7 +49,6 @@ def _sort_queries(problem: Problem, geometry: Geometry) -> Program:
         SORTING_WARPS,
         Order=ORDER,
         Sorted=target.pointer,
-        Scales=FLOATS if geometry.quantised else None,
         Means=FLOATS,
         Keys=key.pointer,
         Centres=FLOATS,
@@ -70,7 +61,7 @@ def _sort_queries(problem: Problem, geometry: Geometry) -> Program:
     )
 
 
-def _sort_keys(given: Operand, target: Operand, front: Operand, geometry: Geometry, keys: OfKeys | None) -> Program:
+def _sort_keys(given: Operand, target: Operand, geometry: Geometry, keys: OfKeys | None) -> Program:
     return given.program(
         sorting.sort_keys,
         geometry.key_group,
@@ -78,21 +69,12 @@ def _sort_keys(given: Operand, target: Operand, front: Operand, geometry: Geomet
         Order=ORDER,
         Bias=FLOATS if geometry.masked else None,
         Sorted=target.pointer,
-        Scales=FLOATS if target.dtype == torch.int8 else None,
-        Front=front.pointer,
         Priors=FLOATS,
         keys=keys,
         sorted_layout=target.layout,
-        front_layout=front.layout,
         groups=geometry.groups,
         front=geometry.front,
     )
-
-
-def _quantise_front(problem: Problem, geometry: Geometry) -> Program:
-    front, target = _key_front(problem, geometry), sorted_operands(problem, geometry).key
-    scales = target.shape[2] // geometry.key_group
-    return int8.program(front, target.strides, scales, centred=True, rows=geometry.key_group)
 
 
 def _weigh(problem: Problem, geometry: Geometry, card: Card) -> Program:
@@ -136,9 +118,8 @@ def programs(problem: Problem, geometry: Geometry, card: Card) -> Programs:
     of_keys = OfKeys(FLOATS, FLOATS, KEY_MEANS, INTEGERS)
     return Programs(
         _sort_queries(problem, geometry),
-        _sort_keys(given.value, targets.value, targets.value, geometry, None),
-        _sort_keys(given.key, targets.key, _key_front(problem, geometry), geometry, of_keys),
-        _quantise_front(problem, geometry) if geometry.quantised else None,
+        _sort_keys(given.value, targets.value, geometry, None),
+        _sort_keys(given.key, targets.key, geometry, of_keys),
         _weigh(problem, geometry, card),
         budget.program(problem, geometry, card) if geometry.adaptive else None,
         _choose(problem, geometry),
@@ -146,10 +127,10 @@ def programs(problem: Problem, geometry: Geometry, card: Card) -> Programs:
 
 
 def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, max_error: float) -> Dense:
-    device, targets, key_front = problem.device, sorted_operands(problem, geometry), _key_front(problem, geometry)
+    device, targets = problem.device, sorted_operands(problem, geometry)
     group, depth = grouping.prepare(problem, card), targets.key.depth
     launches = load_all(card, device, *programs(problem, geometry, card))
-    sort_queries, sort_values, sort_keys, quantise_front, weigh, trial, choose = launches
+    sort_queries, sort_values, sort_keys, weigh, trial, choose = launches
     attend = dense(listed(problem, geometry), card, geometry.mode)
 
     def like(operand: Operand) -> Tensor:
@@ -168,7 +149,6 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
         )
         query, key, value = map(like, targets)
 
-        query_scales = per_head(targets.query, problem.queries) if geometry.quantised else None
         query_means = per_head(targets.query, triton.cdiv(problem.queries, GROUP), depth)
         own_scores = per_head(targets.query, problem.queries)
         distances = per_head(targets.query, problem.queries) if geometry.adaptive else None
@@ -176,7 +156,6 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
             Tokens=tensors.query,
             Order=query_order,
             Sorted=query,
-            Scales=query_scales,
             Means=query_means,
             Keys=tensors.key,
             Centres=centres,
@@ -184,26 +163,19 @@ def prepare(dense: Prepare, problem: Problem, card: Card, geometry: Geometry, ma
             Distances=distances,
         )
 
-        front = like(key_front) if geometry.quantised else key
-        key_scales = per_head(targets.key, key.shape[2] // geometry.key_group) if geometry.quantised else None
         key_means = per_head(targets.key, geometry.groups, depth, dtype=KEY_MEANS.dtype)
         value_priors, priors = (per_head(targets.key, geometry.groups) for _ in range(2))
         groups = per_head(targets.key, problem.keys, dtype=torch.int32)
         of_keys, order = OfKeys(centres, value_priors, key_means, groups), {"Order": key_order, "Bias": key_bias.keys}
-        sort_values(Tokens=tensors.value, **order, Sorted=value, Front=value, Priors=value_priors)
-        sort_keys(Tokens=tensors.key, **order, Sorted=key, Scales=key_scales, Front=front, Priors=priors, keys=of_keys)
-        if geometry.quantised:
-            quantise_front(Tokens=front, Centres=centres, Target=key, Scales=key_scales)
+        sort_values(Tokens=tensors.value, **order, Sorted=value, Priors=value_priors)
+        sort_keys(Tokens=tensors.key, **order, Sorted=key, Priors=priors, keys=of_keys)
 
         importance = per_head(targets.query, geometry.query_blocks, geometry.groups, dtype=torch.int32)
         own_keys = OwnKeys(own_scores, query_order, groups)
         weigh(QueryMeans=query_means, KeyMeans=key_means, Priors=priors, own_keys=own_keys, Importance=importance)
         bias = per_head(targets.query, geometry.query_blocks, geometry.front)
         lists = per_head(targets.query, geometry.query_blocks, 2 + geometry.mode.listed, dtype=torch.int32)
-        inner, aids = (
-            Tensors(query, key, value, bias),
-            Aids(query_scales, key_scales, lists, key_bias.rows, query_order),
-        )
+        inner, aids = Tensors(query, key, value, bias), Aids(lists=lists, key_bias=key_bias.rows, out_rows=query_order)
         needed = None
         if distances is not None:
             sample = Sample.of(distances.flatten(0, 1), importance.flatten(0, 1), geometry.query_block)

@@ -8,7 +8,7 @@ import triton.language as tl
 from aule_kernels.backends.triton.blocks.block import load_values, rows_of
 from aule_kernels.backends.triton.blocks.parts import row_magnitudes
 from aule_kernels.backends.triton.blocks.products import cast, lane_sums, product
-from aule_kernels.backends.triton.blocks.scorers import score
+from aule_kernels.backends.triton.blocks.scorers import load_offsets, score
 from aule_kernels.backends.triton.blocks.scores import LN_2, LOG2_E, NEG_INF, Scoring, keep_factors, to_scores
 from aule_kernels.backends.triton.blocks.softmax import (
     LARGEST_FIXED_MAX,
@@ -25,6 +25,8 @@ from aule_kernels.backends.triton.blocks.walks import find_tiles, tile_at
 @triton.jit
 def _step(softmax, scorer, block, tile, scoring, rule, MASKED: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
     products, _, scale = score(scorer, block, tile, EDGE, False, C)
+    if C.int8:
+        products, scale = tl.fma(products, scale, load_offsets(scorer, tile, C)), 1.0
     rows, keys = rows_of(block, C)[:, None], tile * C.keys + tl.arange(0, C.keys)[None, :]
     scores = to_scores(products, scale, rows, keys, scoring, rule, MASKED, EDGE, C)
     weights, rescale, row_sum, row_max = weigh(softmax, scores, C.natural_units)
@@ -57,8 +59,8 @@ def try_fixed_max(scorer, block, walk, C: tl.constexpr):
     Returns the softmax and the first step still to do: all of them again, if any row has left the safe range.
     """
     out, row_sums = empty_softmax(C.rows, C.width, C.width_tail).out, tl.zeros([C.rows, 8], tl.float32)
-    first = score(scorer, block, tile_at(walk, walk.start, C), False, False, C)
-    row_max = tl.max(first.raw * (first.scale * LOG2_E), 1)
+    scores = score(scorer, block, tile_at(walk, walk.start, C), False, False, C)
+    row_max = tl.max(scores.raw * (scores.scale * LOG2_E), 1)
     for step in range(walk.start, walk.stop):
         tile = tile_at(walk, step, C)
         scores = score(scorer, block, tile, False, False, C)

@@ -73,18 +73,29 @@ def score_parts(queries, keys, total, C: tl.constexpr):
 
 
 @triton.jit
+def _through_products(tile):
+    """With two products in a chain, its rows are shared out among the warps as those of attention's own two are."""
+    zeros = tl.dot(tl.zeros([tile.shape[0], 16], tl.float16), tl.zeros([16, 16], tl.float16)).to(tl.float16)
+    return tl.dot(zeros, tl.zeros([16, tile.shape[1]], tl.float16), tile.to(tl.float32)).to(tile.dtype)
+
+
+@triton.jit
+def as_product_rows(values, C: tl.constexpr):
+    """The same number for each row. Otherwise Triton moves them through shared memory on every step."""
+    return tl.max(_through_products(tl.broadcast_to(values[:, None], [C.rows, 16])), 1)
+
+
+@triton.jit
 def in_registers(parts, C: tl.constexpr):
     """The same 16-bit tile, added to a product of zeros.
 
     Triton leaves a loaded operand in shared memory and rereads it on every step, and on a GeForce that takes the room
-    of a second thread block. The result of a product stays in registers. With two in a chain, its rows are shared out
-    among the warps as those of attention's own two products are.
+    of a second thread block. The result of a product stays in registers.
     """
     if C.query_in_registers:
-        held, zeros = (), tl.dot(tl.zeros([C.rows, 16], tl.float16), tl.zeros([16, 16], tl.float16)).to(tl.float16)
+        held = ()
         for i in tl.static_range(len(parts)):
-            more_zeros = tl.zeros([16, parts[i].shape[1]], tl.float16)
-            held = held + (tl.dot(zeros, more_zeros, parts[i].to(tl.float32)).to(parts[i].dtype),)
+            held = held + (_through_products(parts[i]),)
         return held
     else:
         return parts
@@ -96,3 +107,11 @@ def largest_of_parts(parts, AXIS: tl.constexpr = None):
     for i in tl.static_range(1, len(parts)):
         peak = larger(peak, largest(parts[i].to(tl.float32), AXIS))
     return peak
+
+
+@triton.jit
+def longest_row(parts):
+    squares = tl.zeros([parts[0].shape[0]], tl.float32)
+    for i in tl.static_range(len(parts)):
+        squares += tl.sum(parts[i].to(tl.float32) * parts[i].to(tl.float32), 1)
+    return tl.sqrt(largest(squares))

@@ -22,6 +22,7 @@ class Scorer(NamedTuple):
     key_rows: Matrix
     scale: Any  # one for each row, or one for all
     key_scales: Any  # in int8, one for each `scaled_keys` keys
+    key_offsets: Any  # in int8, what centring the queries took from each key's scores
 
 
 class Scores(NamedTuple):
@@ -80,12 +81,20 @@ def fp16_scores(scorer, block, tile, start, rule, C: tl.constexpr):
 
 
 @triton.jit
-def wide_scores(scorer, block, tile, rule, C: tl.constexpr):
-    """In base 2, under the walk's mask."""
+def load_offsets(scorer, tile, C: tl.constexpr):
+    return tl.load(scorer.key_offsets + tile * C.keys + tl.arange(0, C.keys))[None, :]
+
+
+@triton.jit
+def wide_scores(scorer, block, tile, rule, OFFSETS: tl.constexpr, MASKED: tl.constexpr, C: tl.constexpr):
+    """In base 2."""
     scores = score(scorer, block, tile, False, True, C)
-    if C.walk_masked:
-        masked = _masked((scores.raw - scores.zero) * scores.scale[:, None], block, tile, rule, C)
-        return Scores(masked, 0.0, tl.full([C.rows], 1.0, tl.float32))
+    if OFFSETS or MASKED:
+        offsets = load_offsets(scorer, tile, C) if OFFSETS else 0.0
+        whole = tl.fma(scores.raw - scores.zero, scores.scale[:, None], offsets)
+        return Scores(
+            _masked(whole, block, tile, rule, C) if MASKED else whole, 0.0, tl.full([C.rows], 1.0, tl.float32)
+        )
     else:
         return scores
 

@@ -21,18 +21,12 @@ class Config(config.Config):
     def value_pitch(self) -> int:
         return self.width + self.width_tail
 
-    @property
-    def frame_pitch(self) -> int:
-        return self.key_pitch + 2 * self.value_pitch
-
 
 class Converted(NamedTuple):
-    """What the pass leaves, for each key head. It covers whole tiles only."""
+    """What the pass leaves, for each key head that it takes. It covers whole tiles only."""
 
-    keys: Any  # (keys, key_pitch), less their centre, and in units that give base-2 scores
+    keys: Any  # (keys, key_pitch), in their frame, and in units that give base-2 scores
     value_tiles: Any  # in fp16 (keys, value_pitch), and in int8 (tiles, value_pitch, keys in a tile)
-    frames: Any  # the keys' centre, then each value column's centre, and then its unit
-    key_scales: Any  # in int8, one for each tile
-    value_scales: Any
-    key_peaks: Any  # for each thread block of the pass, its largest key: the length, or in int8 the scale
-    value_peaks: Any  # and its largest value
+    key_offsets: Any  # with int8 scores, one for each key
+    key_sizes: Any  # for each tile, its int8 scale, or the length of its longest key
+    value_sizes: Any  # its int8 scale, or its largest value

@@ -208,7 +208,7 @@ def _consumer(rings, outputs, Mask, aids, layouts, shape, schedule, scale, ME: g
             value_at=value_at,
             key_scale=second_key_scale,
         )
-        if C.causal or C.masked:
+        if C.causal or C.masked or C.int8:
             for step in range(1, block.order.edges):
                 state = _step(state, rings, query, block, step, shape, True, ME, C)
         for step in range(block.order.edges, block.order.steps):

@@ -215,7 +215,7 @@ def prepare(problem: Problem, card: Card, mode: Mode = EXACT) -> Dense:
         lse = new_lse() if wants_lse else None
         parts = new_parts() if part_floats else out  # which nothing reads or writes unless an item is split
         if new_lists:
-            aids = Aids(aids.query_scales, aids.key_scales, new_lists())
+            aids = aids._replace(lists=new_lists())
             lister(Mask=mask, Lists=aids.lists)
         main(Q=query, K=key, V=value, Out=out, Lse=lse, Parts=parts, Mask=mask, aids=aids)
         if part_floats:

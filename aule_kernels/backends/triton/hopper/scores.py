@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
 )
 
+from aule_kernels.backends.triton.blocks.frames import FRAME_FLOATS, HAS_OFFSETS
 from aule_kernels.backends.triton.hopper import config
 from aule_kernels.backends.triton.hopper.jobs import TileOrder, order_tiles, tile_at
 from aule_kernels.backends.triton.hopper.layouts import product_layout
@@ -30,6 +31,7 @@ class Block(NamedTuple):
     order: TileOrder
     scale: Any  # in int8, one for each row
     key_scales: Any
+    key_offsets: Any
     mask: Any
     mask_row_stride: Any
     key_bias: Any
@@ -59,11 +61,7 @@ def _by_group(values, C: gl.constexpr):
 @gluon.jit
 def load_key_scale(block, step, shape, C: gl.constexpr):
     if C.int8:
-        tile = tile_at(block.order, gl.minimum(step, block.order.steps - 1), shape, C)
-        if C.tile_groups == 2:
-            return gl.load(block.key_scales + tile[0]), gl.load(block.key_scales + tile[1])
-        else:
-            return gl.load(block.key_scales + (tile[0] if C.sparse else tile))
+        return gl.load(block.key_scales + tile_at(block.order, gl.minimum(step, block.order.steps - 1), shape, C))
     else:
         return 1.0
 
@@ -71,10 +69,7 @@ def load_key_scale(block, step, shape, C: gl.constexpr):
 @gluon.jit
 def score_scale(block, key_scale, C: gl.constexpr):
     """From a tile's products to its scores."""
-    if C.int8:
-        return block.scale * (_by_group(key_scale, C)[None, :] if C.tile_groups == 2 else key_scale)
-    else:
-        return block.scale
+    return block.scale * key_scale if C.int8 else block.scale
 
 
 @gluon.jit
@@ -100,6 +95,8 @@ def _hide(scores, block, first_key, shape, C: gl.constexpr):
     rows = block.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     keys = gl.arange(0, C.keys, gl.SliceLayout(0, layout))[None, :]
     visible = keys < shape.keys - first_key
+    if C.int8:
+        scores += gl.load(block.key_offsets + first_key + keys)
     if C.masked:
         entries = block.mask + first_key
         if C.mask_rows:
@@ -126,7 +123,7 @@ def masked(scores, block, edge, shape, C: gl.constexpr):
 def find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.constexpr):
     order = order_tiles(job, aids.lists, layouts.lists, shape, C)
     first_row = job.block * C.rows + ME * ROWS
-    mask, mask_row_stride, key_scales, key_bias = 0, 0, 0, 0
+    mask, mask_row_stride, key_scales, key_offsets, key_bias = 0, 0, 0, 0, 0
     if C.masked:
         mask, mask_row_stride = Mask + (job.batch * layouts.mask.batch + job.head * layouts.mask.head), layouts.mask.row
         if C.sparse:
@@ -140,5 +137,12 @@ def find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.c
         scale = (
             gl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None] * scale
         )
-        key_scales = aids.key_scales + flat_head // shape.group * gl.cdiv(shape.keys, C.keys // C.tile_groups)
-    return Block(first_row, order, scale, key_scales, mask, mask_row_stride, key_bias)
+        key_head = flat_head // shape.group
+        key_scales, key_offsets = (
+            aids.key_scales + key_head * shape.tiles,
+            aids.key_offsets + key_head * shape.tiles * C.keys,
+        )
+        # Only an edge adds the offsets, so in a head that has them, every tile is one.
+        edges = gl.where(gl.load(aids.frames + key_head * FRAME_FLOATS + HAS_OFFSETS) != 0, order.steps, order.edges)
+        order = TileOrder(order.steps, edges, order.stop, order.entries, order.mixed)
+    return Block(first_row, order, scale, key_scales, key_offsets, mask, mask_row_stride, key_bias)

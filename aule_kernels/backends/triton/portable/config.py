@@ -34,6 +34,7 @@ ALL_REGISTERS = 255
 class Config:
     rows: int
     keys: int
+    sweep_bytes: int  # that a thread block loads with one instruction
     head_dim: int
     value_dim: int
     depth: int  # the columns of query and key in one product: head_dim padded, or a chunk of a wide one

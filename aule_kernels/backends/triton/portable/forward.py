@@ -11,6 +11,7 @@ from aule_kernels.backends.triton.blocks.fp32_sums import (
     attend_to_rest,
     try_fixed_max,
 )
+from aule_kernels.backends.triton.blocks.frames import FRAME_FLOATS, has_offsets
 from aule_kernels.backends.triton.blocks.parts import in_registers
 from aule_kernels.backends.triton.blocks.scorers import Scorer
 from aule_kernels.backends.triton.blocks.scores import find_scoring
@@ -33,16 +34,19 @@ def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     block = make_block(inputs, layouts, sequence, head, shape.group, index * C.rows, first_column, scoring)
     flat_head, rows = tl.cast(sequence.batch * shape.heads + head, tl.int64), rows_of(block, C)
 
-    scale, key_scales = rule.scale, 0
+    scale, key_scales, key_offsets, may_fix_max = rule.scale, 0, 0, True
     if C.int8:
+        key_head, key_blocks = flat_head // shape.group, tl.cdiv(shape.keys, C.scaled_keys)
         scale *= tl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None]
-        key_scales = aids.key_scales + flat_head // shape.group * tl.cdiv(shape.keys, C.scaled_keys)
-    scorer = Scorer(in_registers(load_query(block, C), C), block.key_rows, scale, key_scales)
+        key_scales = aids.key_scales + key_head * key_blocks
+        key_offsets = aids.key_offsets + key_head * key_blocks * C.scaled_keys
+        may_fix_max = has_offsets(aids.frames + key_head * FRAME_FLOATS) == 0  # only the online loop adds them
+    scorer = Scorer(in_registers(load_query(block, C), C), block.key_rows, scale, key_scales, key_offsets)
 
     out_rows = per_query(Out, layouts.out, sequence, head)
     walk = find_walk(block, aids.lists, layouts.lists, entry, head, rule, C)
     softmax, start = empty_softmax(C.rows, C.width, C.width_tail), walk.start
-    if C.fixed_max and start < walk.stop:
+    if C.fixed_max and (may_fix_max & (start < walk.stop)):
         softmax, start = try_fixed_max(scorer, block, walk, C)
     softmax = attend_online(softmax, scorer, block, walk, start, rule, C)
     softmax = attend_to_rest(softmax, scorer, block, walk, aids.key_bias, flat_head // shape.group, rule, None, C)

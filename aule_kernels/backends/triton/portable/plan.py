@@ -91,6 +91,7 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, all_strides: I
     return Config(
         rows=tile.rows,
         keys=tile.keys,
+        sweep_bytes=tile.warps * 32 * 16,
         head_dim=problem.head_dim,
         value_dim=problem.value_dim,
         depth=padded(problem.head_dim) if problem.head_dim <= MAX_RESIDENT_DEPTH else CHUNK_DEPTH,
@@ -195,7 +196,7 @@ def with_listing(attend: Dense, problem: Problem, card: Card, tile: Tile, mode: 
 
     def run(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         list_tiles(Mask=tensors.mask, Lists=(lists := new_lists()))
-        return attend(tensors, Aids(aids.query_scales, aids.key_scales, lists))
+        return attend(tensors, aids._replace(lists=lists))
 
     return run
 

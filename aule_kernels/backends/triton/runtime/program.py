@@ -118,7 +118,9 @@ class Program:
 
     def compile(self, card: Card) -> Any:
         with _hash_lock:
-            hash_callees_first(self.kernel)
+            for function in (*map(value_of, self.arguments.values()), self.kernel):
+                if isinstance(function, triton.JITFunction):
+                    hash_callees_first(function)
         key = (self.kernel, card.arch, repr((self._signature, self.options)))
         with _locks[key]:
             if key not in _compiled:

@@ -26,7 +26,11 @@ _MMA = re.compile(
     re.DOTALL,
 )
 
-_TIMED = {"f32": "k16.row.col.f32.f16.f16.f32", "f16": "k16.row.col.f16.f16.f16.f16", "s32": "k32.row.col.s32.s8.s8.s32"}
+_TIMED = {
+    "f32": "k16.row.col.f32.f16.f16.f32",
+    "f16": "k16.row.col.f16.f16.f16.f16",
+    "s32": "k32.row.col.s32.s8.s8.s32",
+}
 _TIMED_WARPS, _SCHEDULERS, _CHAINS, _STEPS, _TURNS = 16, 4, 8, 64, 50_000
 _TIMER = """.version 8.0
 .target sm_80
@@ -55,7 +59,9 @@ def timer_ptx(sums: str) -> str:
     """A loop of nothing but matrix instructions, which stores the cycles and the nanoseconds that it took."""
     width = 2 if sums == "f16" else 4
     chains = [", ".join(f"sum{chain * width + i}" for i in range(width)) for chain in range(_CHAINS)]
-    products = [f"mma.sync.aligned.m16n8{_TIMED[sums]} {{{each}}}, {{a, a, a, a}}, {{a, a}}, {{{each}}};" for each in chains]
+    products = [
+        f"mma.sync.aligned.m16n8{_TIMED[sums]} {{{each}}}, {{a, a, a, a}}, {{a, a}}, {{{each}}};" for each in chains
+    ]
     return _TIMER.format(
         starts=" ".join(f"mov.b32 sum{i}, {i};" for i in range(_CHAINS * width)),
         products="\n".join(products * (_STEPS // _CHAINS)),

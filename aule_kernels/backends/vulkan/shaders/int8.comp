@@ -1,6 +1,7 @@
 // FlashAttention with both products as four-way int8 dot products, for devices that have no matrices.
 //
-// The grid of invocations is the scalar shader's. A row of queries or keys ends with a word that holds its scale.
+// The grid of invocations is the scalar shader's. A row of queries or keys ends with a word that holds its scale,
+// and then for a key, the offset that is added to its scores.
 // Weights are rounded against their own tile's maximum: against the row's, most would round to 0.
 #version 450
 #extension GL_GOOGLE_include_directive : require
@@ -101,8 +102,8 @@ void main() {
 
         precise vec4 scores[OWN_KEYS];
         EACH(k, OWN_KEYS) {
-            float key_scale = intBitsToFloat(tile[(x + k * ACROSS) * ROW_STRIDE + SCALE_WORD].x);
-            scores[k] = vec4(products[k]) * (query_scales * key_scale);
+            vec2 scale_and_offset = intBitsToFloat(tile[(x + k * ACROSS) * ROW_STRIDE + SCALE_WORD].xy);
+            scores[k] = fma(vec4(products[k]), query_scales * scale_and_offset.x, scale_and_offset.yyyy);
         }
         if (needs_masking(place, first_key)) {
             EACH(k, OWN_KEYS) EACH(r, 4) {
