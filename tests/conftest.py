@@ -98,7 +98,6 @@ def fresh_state(capfd, monkeypatch, tmp_path_factory, request):
     hot_path.forget_routes()
     kv_cache._routes.clear()
     prologue._routes.clear()
-    prologue._checked.clear()
     fusion._kinds.clear()
     routing._failures.clear()
     errors._said.clear()

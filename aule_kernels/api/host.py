@@ -16,6 +16,7 @@ from aule_kernels.dispatch import gate
 from aule_kernels.dispatch.graph.ops import attend, attend_past_gate, in_graph
 from aule_kernels.dispatch.hot_path import dispatch
 from aule_kernels.dispatch.trials import HostAttention, Replaced
+from aule_kernels.platform.clock import timed
 
 # By `may_quantise`, and then by `fp32_scores`.
 _DEMANDS = (
@@ -31,6 +32,8 @@ class Host:
     A compiled graph then holds no settings, so they can change without a recompile.
     `cancel` runs between the pieces of a long call, and whatever it raises reaches the caller.
     """
+
+    timed = staticmethod(timed)
 
     def __init__(self, *, cancel: Callable[[], object] | None = None, **settings: object) -> None:
         self._layer = make_layer(settings)

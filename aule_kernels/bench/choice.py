@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 
 import torch
 
@@ -14,6 +13,7 @@ from aule_kernels.bench.workloads import Workload
 from aule_kernels.core.problem import Options, Problem, describe
 from aule_kernels.core.settings import make_layer
 from aule_kernels.dispatch import routing
+from aule_kernels.platform.clock import timed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +42,7 @@ def measure(workload: Workload, device: torch.device) -> Measurement:
         names = [name for name in routing.BACKENDS if _takes(name, describe(tensors, Options(), False), settings)]
     runners = {name: functools.partial(sdpa, make_layer({"backend": name}), *tensors[:4]) for name in ("auto", *names)}
     with aule.record() as report:
-        start = time.perf_counter()
-        out = runners["auto"]()
-        first_seconds = time.perf_counter() - start
+        out, first_seconds = timed(runners["auto"], device)
     calls.checked_error(out, tensors)
     times = timing.race(runners, device)
     best = min(names, key=times.__getitem__)

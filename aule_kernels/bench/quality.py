@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import aule_kernels as aule
+from aule_kernels.backends.triton.runtime.card import card_of
 from aule_kernels.bench import timing
 from aule_kernels.bench.workloads import standard
 from aule_kernels.core.errors import UnsupportedError
@@ -43,9 +44,9 @@ class Mode(NamedTuple):
     max_error: float = 0.0
 
 
-def _planned(tensors: Tensors, mode: Mode) -> tuple[str, Callable[[], Tensor]]:
+def _planned(tensors: Tensors, mode: Mode, timed_keys: int = 0) -> tuple[str, Callable[[], Tensor]]:
     """The mode's own kernel, even on a card where exact attention would win the race against it."""
-    problem = describe(tensors, Options(), False)
+    problem = describe(tensors, Options(), False)._replace(stands_for_keys=timed_keys)
     with aule.configure(fallback=False, **mode._asdict()) as settings:
         choice = routing.candidates(problem, settings)[0]
     if declined := choice.kernel.approximation(problem, settings).declined:
@@ -54,10 +55,11 @@ def _planned(tensors: Tensors, mode: Mode) -> tuple[str, Callable[[], Tensor]]:
     return f"{mode.backend}/{choice.name}", lambda: forward(tensors)[0]
 
 
-def _error(layer: Tensors, device: torch.device, mode: Mode) -> float:
+def _error(layer: Tensors, device: torch.device, mode: Mode, timed_keys: int) -> float:
+    """In the configuration of the call that is timed."""
     query, key, value = (tensor.to(device) for tensor in layer[:3])
     want = stock_sdpa(query.float(), key.float(), value.float())
-    got = _planned(Tensors(query, key, value), mode)[1]()
+    got = _planned(Tensors(query, key, value), mode, timed_keys)[1]()
     return float((got - want).norm() / want.norm())
 
 
@@ -71,8 +73,8 @@ def _timed_call(layers: Sequence[Tensors], device: torch.device, mode: Mode) -> 
 
 
 def _measure(layers: Sequence[Tensors], device: torch.device, mode: Mode) -> ModeMeasurement:
-    errors = [_error(layer, device, mode) for layer in layers]
     video = _timed_call(layers, device, mode)
+    errors = [_error(layer, device, mode, video.key.shape[2]) for layer in layers]
     kernel, ours = _planned(video, mode)
     runners: dict[str, timing.Runner] = {"aule": ours, "torch": lambda: stock_sdpa(video.query, video.key, video.value)}
     times = timing.race(runners, device, CPU_ROUNDS if device.type == "cpu" else timing.ROUNDS)
@@ -87,11 +89,9 @@ def cases(
     if backend is None or backend == "auto":
         own = "cpu" if device.type == "cpu" else "torch"
         backend = "triton" if routing.prefers_triton(device, resolve()) else own
-    precisions = ("exact", "int8") if backend == "triton" else ("exact",)
-    modes = {
-        f"{precision}, sparsity {sparsity}": Mode(backend, precision, sparsity)
-        for sparsity in (0.0, *SPARSITIES)
-        for precision in precisions
-    }
+    modes = {f"sparsity {sparsity}": Mode(backend, sparsity=sparsity) for sparsity in (0.0, *SPARSITIES)}
+    if backend == "triton":
+        with_int8 = (0.0,) if card_of(device).is_hopper else (0.0, *SPARSITIES)
+        modes |= {f"int8, sparsity {sparsity}": Mode(backend, "int8", sparsity) for sparsity in with_int8}
     modes[f"max_error {MAX_ERROR}"] = Mode(backend, max_error=MAX_ERROR)
     return {name: functools.partial(_measure, layers, device, mode) for name, mode in modes.items()}

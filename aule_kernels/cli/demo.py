@@ -1,6 +1,7 @@
 """Draw a picture with a pretrained model on Aule, and compare it with stock attention."""
 
 import argparse
+import functools
 import inspect
 import statistics
 import time
@@ -17,6 +18,7 @@ from aule_kernels.bench import glance
 from aule_kernels.cli.devices import pick_device
 from aule_kernels.core.errors import InputError, UnsupportedError, summarise
 from aule_kernels.dispatch.trials import compiling
+from aule_kernels.platform.clock import timed
 from aule_kernels.platform.system import device_name
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
@@ -112,9 +114,8 @@ def _time_in_turns(pipe: Any, arguments: dict[str, Any], settings: dict[str, Any
     seconds: dict[bool, list[float]] = {True: [], False: []}
     for on_aule in (True, False, False, True, True, False):
         subject = aule.enable(pipe, **settings) if on_aule else aule.disable(pipe)
-        start = time.perf_counter()
-        subject(**arguments | {"num_inference_steps": TIMED_STEPS, "output_type": "np"})
-        seconds[on_aule].append(time.perf_counter() - start)
+        run = functools.partial(subject, **arguments | {"num_inference_steps": TIMED_STEPS, "output_type": "np"})
+        seconds[on_aule].append(timed(run, pipe.device)[1])
     return statistics.median(seconds[True]), statistics.median(seconds[False])
 
 

@@ -10,7 +10,7 @@ import aule_kernels as aule
 from aule_kernels.backends.triton.runtime.card import is_paced, stand_in
 from aule_kernels.core.errors import UnsupportedError
 from aule_kernels.dispatch import cache
-from aule_kernels.dispatch.trials.check import FAILED
+from aule_kernels.dispatch.trials.verdict import FAILED
 from aule_kernels.platform import system
 
 

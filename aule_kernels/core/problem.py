@@ -94,6 +94,7 @@ class Problem(NamedTuple):
     sequences: int | None  # how many are packed together
     needs_lse: bool
     needs_grad: bool
+    stands_for_keys: int = 0  # of a longer call, whose kernel this one is to time or judge
 
     @property
     def group(self) -> int:

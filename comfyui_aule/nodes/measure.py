@@ -2,7 +2,6 @@
 
 import dataclasses
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,8 @@ import comfy.sample
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
+
+import aule_kernels as aule
 
 TIMED_RUNS = 3
 
@@ -36,11 +37,11 @@ def measure_step(model: Any, conditioning: Any, latent: dict[str, Any], progress
     steps: list[Step] = []
 
     def timed(executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output: Tensor
         for _ in range(1 + TIMED_RUNS):
-            peak, start = _watch_peak(x.device), time.perf_counter()
-            output: Tensor = executor(x, *args, **kwargs)
-            on_cpu = output.float().cpu()  # which waits for the device
-            steps.append(Step(time.perf_counter() - start, peak(), on_cpu))
+            peak = _watch_peak(x.device)
+            output, seconds = aule.Host.timed(lambda: executor(x, *args, **kwargs), x.device)
+            steps.append(Step(seconds, peak(), output.float().cpu()))
             progress()
         return output
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Mapping
 
 import comfy.model_management
@@ -14,15 +13,6 @@ import aule_kernels as aule
 SAMPLES = 3
 ENOUGH_SECONDS = 0.1  # of the replaced attention, for one shape
 _STOPGAPS = {aule.Cause.COMPILING, aule.Cause.DEVICE_BUSY}
-
-
-def _timed(attend: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, float]:
-    wait = getattr(getattr(torch, device.type, None), "synchronize", lambda: None)
-    wait()
-    start = time.perf_counter()
-    out = attend()
-    wait()
-    return out, time.perf_counter() - start
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,11 +28,11 @@ class Timing:
         """Returns our result."""
         if self.served_by not in ("", "host"):
             try:  # first, so that its result is freed before ours is made
-                self.replaced = min(self.replaced, _timed(replaced, device)[1])
+                self.replaced = min(self.replaced, aule.Host.timed(replaced, device)[1])
             except comfy.model_management.OOM_EXCEPTION:
                 self.samples_left = 0
         with aule.record() as report:
-            out, seconds = _timed(ours, device)
+            out, seconds = aule.Host.timed(ours, device)
         if self.served_by:
             self.ours = min(self.ours, seconds)
             self.replaced = self.ours if self.served_by == "host" else self.replaced

@@ -99,8 +99,7 @@ def test_geforce_kernels_fit_and_use_the_fast_instructions(arch, version, full):
     for each in kernels:
         best.setdefault((each["name"], each["head_dim"]), max(each["ceilings"], default=0))
     assert best["fp16_sums", 128] >= 300
-    assert best["fp16_sums+int8", 128] >= 440 if arch == "sm86" else best["8bit+int8", 128] >= 600
-    assert best["fp16_sums+int8+sparse" if arch == "sm86" else "8bit+int8+sparse", 128] >= 440
+    assert min(best["8bit+int8", 128], best["8bit+int8+sparse", 128]) >= 600
     # A head of 40 pays for 48 columns, and not for 64.
     assert (best["fp16_sums", 40], best["portable", 40]) == (round(220.2 * 40 / 48), round(165.2 * 40 / 48))
 

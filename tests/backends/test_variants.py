@@ -9,11 +9,11 @@ from support.contract import DEVICE, inputs
 
 import aule_kernels as aule
 from aule_kernels.backends import triton
-from aule_kernels.backends.triton import kernels
+from aule_kernels.backends.triton import kernels, mode
 from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.bench import timing
 from aule_kernels.cli import main
-from aule_kernels.core.problem import Options, describe
+from aule_kernels.core.problem import Options, Tensors, describe
 from aule_kernels.dispatch import cache, hot_path, routing
 from aule_kernels.dispatch.trials import check, compiling, race
 from aule_kernels.platform.torch_private import stock_sdpa
@@ -59,12 +59,13 @@ def fastest(monkeypatch, words, by=0.5):
 @pytest.mark.parametrize(
     ("arch", "settings", "names"),
     [
-        ("sm89", {}, "fp16_sums fp16_sums fp16_sums portable portable"),
+        ("sm89", {}, "fp16_sums fp16_sums portable portable"),
+        ("sm121", {}, "fp16_sums fp16_sums portable portable"),
         ("sm89", {"fp16_sums": False}, "portable portable"),
-        ("sm89", {"precision": "int8"}, "8bit+int8 fp16_sums fp16_sums fp16_sums portable portable"),
-        ("sm120", {"precision": "int8", "fp16_sums": False}, "8bit+int8 portable portable"),
-        ("sm86", {"precision": "int8"}, "fp16_sums+int8 fp16_sums fp16_sums fp16_sums portable portable"),
-        ("sm86", {"precision": "int8", "fp16_sums": False}, "portable+int8 portable portable"),
+        ("sm89", {"precision": "int8"}, "8bit+int8 8bit+int8 fp16_sums fp16_sums portable portable"),
+        ("sm86", {"precision": "int8"}, "8bit+int8 8bit+int8 fp16_sums fp16_sums portable portable"),
+        ("sm120", {"precision": "int8", "fp16_sums": False}, "8bit+int8 8bit+int8 portable portable"),
+        ("sm80", {"precision": "int8"}, "portable+int8 portable portable"),
         ("sm80", {}, "portable portable"),
         ("sm90", {"precision": "int8"}, "hopper+int8 hopper"),
         ("gfx1100", {"precision": "int8"}, "portable+int8 portable"),
@@ -79,13 +80,43 @@ def test_the_kernels_that_race(arch, settings, names, card):
     assert len({choice.label for choice in choices}) == len(choices)
 
 
+@pytest.mark.parametrize(("queries", "keys", "masked"), [(4096, 512, False), (4096, 512, True), (1024, 4096, True)])
+def test_cross_attention_and_key_masks_get_the_geforce_kernels(queries, keys, masked, card):
+    card("sm86")
+    tensors = inputs(torch.bfloat16, queries, keys)._replace(mask=torch.arange(keys) < 300 if masked else None)
+    problem = describe(tensors, Options(), False)
+    assert [contenders(problem, precision=each)[0].name for each in ("int8", "exact")] == ["8bit+int8", "fp16_sums"]
+
+
+def test_a_sparse_race_times_the_groups_that_will_serve(card, monkeypatch):
+    card("sm89")
+    sizes, prepare = [], kernels.PortableKernel.prepare
+    for kind in (kernels.PortableKernel, kernels.Fp16SumsKernel):
+        monkeypatch.setattr(
+            kind, "prepare", lambda *call: sizes.append((call[1].keys, mode.key_group(*call[1:]))) or prepare(*call)
+        )
+    monkeypatch.setattr(mode, "COARSE_LENGTH", 5000)
+    monkeypatch.setattr(race, "slice_of", lambda _, tensors: Tensors(*(each[:, :, :4096] for each in tensors[:3])))
+    with aule.configure(backend="triton", sparsity=0.8):
+        aule.flash_attention(*(each.to(DEVICE) for each in inputs(torch.bfloat16, 5000, 5000, 8)[:3]), False)
+    assert set(sizes) == {(4096, 64), (5000, 64)}
+
+
+def test_hopper_takes_sparsity_without_int8(card):
+    card("sm90")
+    problem = describe(inputs(torch.bfloat16, 4096, 4096), Options(), False)
+    (choice,) = contenders(problem, precision="int8", sparsity=0.8)
+    declined = choice.kernel.approximation(problem, aule.Settings(precision="int8", sparsity=0.8)).declined
+    assert (choice.name, declined) == ("hopper+sparse", ("int8 not used: on Hopper it adds nothing to sparsity",))
+
+
 def test_short_and_training_calls_have_one_kernel(card):
     card("sm89")
     for keys, training in ((77, False), (1024, True)):
         assert len(contenders(describe(inputs(torch.float16, 1024, keys), Options(), training))) == 1
 
 
-@pytest.mark.parametrize("winner", ["fp16_sums (128 x 64", "fp16_sums (128 x 32", "portable (128 x 32"])
+@pytest.mark.parametrize("winner", ["fp16_sums (128 x 64", "fp16_sums (64 x 64", "portable (64 x 32"])
 def test_the_fastest_variant_serves_now_and_after_a_restart(winner, card, monkeypatch):
     ran = card("sm89")
     fastest(monkeypatch, winner)

@@ -78,7 +78,7 @@ def test_it_passes_its_first_use_check_with_room_to_spare(kernel):
     settings = aule.Settings(precision="int8", sparsity=0.9)
     problem = describe(inputs(torch.float16, 9000, 9000), Options(), False)
     probe = Probe.of(problem, kernel.probe_lengths(problem, settings), kernel.approximation(problem, settings).applied)
-    assert kernel.rehearse(describe(probe.tensors(check.CPU), probe.options, False), settings)
+    assert kernel.rehearse(describe(probe.tensors(torch.device("cpu")), probe.options, False), settings)
     assert check.errors(kernel, probe, torch.device(DEVICE), settings)["output"] < 0.4
 
 

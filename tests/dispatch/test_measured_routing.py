@@ -38,7 +38,8 @@ def clock(monkeypatch):
 
         return run
 
-    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    for module in ("dispatch.trials.race", "platform.clock"):
+        monkeypatch.setattr(f"aule_kernels.{module}.time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(cpu, "forward", costing("cpu", cpu.forward))
     monkeypatch.setattr(fused, "stock_sdpa", costing("torch", fused.stock_sdpa))
     clock.host = costing("host", torch_sdpa)

@@ -53,7 +53,7 @@ def test_imports_point_down():
         for parts in (parts for parts in imports(path) if parts[0] == "aule_kernels"):
             assert depth[[*parts, "__init__"][1]] <= depth[own[1]], (path, parts)
             if own[1] == parts[-len(parts) + 1] == "backends":
-                assert parts[2] in (own[2], "base", "fast_modes", "tiling", "sparse"), (path, parts)
+                assert parts[2] in (own[2], "base", "fast_modes", "frames", "tiling", "sparse"), (path, parts)
     for path in (ROOT / "comfyui_aule").rglob("*.py"):
         assert all(parts == ["aule_kernels"] for parts in imports(path) if parts[0] == "aule_kernels"), path
 

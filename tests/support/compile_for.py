@@ -100,7 +100,11 @@ def hopper_backward_programs():
 def sparse_programs(call, quantised, masked, adaptive=False):
     settings = Settings(sparsity=0.8, max_error=0.1 * adaptive)
     for kernel in [PORTABLE] + [HOPPER] * card.is_hopper:
-        layout = geometry.Geometry.of(call, settings, kernel.list_rows, quantised)._replace(masked=masked)
+        layout = geometry.Geometry.of(call, settings, kernel.list_rows)._replace(masked=masked)
+        inner, mode = geometry.listed(call, layout), layout.mode
+        if quantised and kernel is PORTABLE:
+            yield from (("a pass", torch.float32, each) for each in int8.programs(inner, mode, layout.key_group))
+            inner, mode = int8.quantised(inner), mode._replace(int8=True)
         passes = sparse.programs(call, layout, card)
         yield from (
             (each.kernel.__name__, call.dtype if each is passes.weigh else torch.float32, each)
@@ -110,7 +114,7 @@ def sparse_programs(call, quantised, masked, adaptive=False):
         yield (
             f"{kernel.name} {layout}",
             call.dtype,
-            kernel.dense(call, settings).programs(geometry.listed(call, layout), card, layout.mode)[0],
+            kernel.dense(call, settings).programs(inner, card, mode)[0],
         )
 
 
@@ -118,7 +122,7 @@ def approximate_programs():
     call = problem(torch.bfloat16, 128)
     sample, *stages = (stage[0] for stage in grouping.programs(call, card))
     yield from ((each.kernel.__name__, call.dtype, each) for each in stages)
-    yield from (("a pass", torch.float32, each) for each in (sample, *int8.programs(call)))
+    yield from (("a pass", torch.float32, each) for each in (sample, *int8.programs(call, Mode())))
     for each in [call] + [problem(torch.float16, 40, mask="keys")] * full:
         for kernel in [PORTABLE] + [HOPPER] * card.is_hopper:
             yield (

@@ -134,6 +134,7 @@ FP16_SUMS_LAST = racing(kernels.Fp16SumsKernel, lambda problem: tuning.fp16_tile
 PORTABLE_HELD = racing(kernels.PortableKernel, _held_tiles, 0, "held")
 INT8_FP16_SUMS = racing(kernels.Fp16SumsKernel, lambda problem: tuning.int8_tiles(problem, CARD, False), 0, "int8")
 INT8_VALUES = racing(kernels.Int8ValuesKernel, lambda problem: tuning.int8_tiles(problem, CARD, False), 0)
+INT8_VALUES_LAST = racing(kernels.Int8ValuesKernel, lambda problem: tuning.int8_tiles(problem, CARD, False), -1, "last")
 HOPPER = Target("triton", triton.HOPPER, "cuda")
 PORTABLE = Target("triton", triton.PORTABLE, DEVICE)
 NUMPY = Target("cpu", cpu.NUMPY, "cpu")
@@ -149,7 +150,9 @@ if GPU and not CARD.is_hopper:
     TARGETS.remove(HOPPER)
 # The GeForce kernels run where they would race, which includes a stand-in, and in the interpreter.
 GEFORCE = [FP16_SUMS, FP16_SUMS_LAST][: 1 + GPU] if CARD.gains_from_fp16_sums or not GPU else []
-GEFORCE_INT8 = [INT8_FP16_SUMS] * bool(GEFORCE) + [INT8_VALUES] * (bool(GEFORCE) or CARD.gains_from_int8_values)
+GEFORCE_INT8 = [INT8_FP16_SUMS, INT8_VALUES_LAST][: 1 + GPU] * bool(GEFORCE) + [INT8_VALUES] * (
+    bool(GEFORCE) or CARD.gains_from_int8_values
+)
 TARGETS += GEFORCE
 
 

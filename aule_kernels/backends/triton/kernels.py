@@ -140,13 +140,13 @@ class PortableKernel(TritonKernel):
             return [kernel for kernel in kernels if not kernel.refusals(problem, settings)]
 
         fp16_tiles, int8_tiles = tuning.fp16_tiles(problem, wide), tuning.int8_tiles(problem, card, wide)
-        in_int8 = [*on_geforce(Int8ValuesKernel, int8_tiles), *on_geforce(Fp16SumsKernel, int8_tiles), self]
+        in_8bit = on_geforce(Int8ValuesKernel, int8_tiles)
         if "sparse" in applied:  # its kernels are timed only against one another
-            fastest = in_int8[:-1] if "int8" in applied else on_geforce(Fp16SumsKernel, fp16_tiles)
-            return [*fastest[:1], self]
+            return [*(in_8bit if "int8" in applied else on_geforce(Fp16SumsKernel, fp16_tiles))[:1], self]
         exact = [*on_geforce(Fp16SumsKernel, fp16_tiles, exact=True), type(self)(exact=True) if applied else self]
         exact += [PortableKernel(tile, True) for tile in tuning.portable_tiles(problem, card, wide) if has_variants]
-        return [*in_int8[: None if wide else 1], *exact] if applied else exact
+        in_int8 = [*in_8bit, *on_geforce(Fp16SumsKernel, int8_tiles), self] if wide or not in_8bit else in_8bit
+        return [*in_int8, *exact] if applied else exact
 
     def dense(self, problem: Problem, settings: Settings) -> DenseKernel:
         from aule_kernels.backends.triton.portable import plan

@@ -75,7 +75,7 @@ Dense = Callable[..., Result]  # of Tensors, and Aids
 
 def key_group(problem: Problem, settings: Settings) -> int:
     """`max_error` keeps small groups, with which it has been judged."""
-    return GROUP if problem.keys < COARSE_LENGTH or settings.max_error else 2 * GROUP
+    return GROUP if max(problem.keys, problem.stands_for_keys) < COARSE_LENGTH or settings.max_error else 2 * GROUP
 
 
 def approximation(problem: Problem, settings: Settings, has_8bit: bool = False) -> Approximation:

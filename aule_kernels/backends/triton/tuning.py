@@ -1,7 +1,7 @@
 """The tiles that are timed on the user's own card: a few at first use, and more by `aule tune`.
 
-A GeForce multiprocessor has 100 KiB of shared memory. So each short list has the tile that was fastest on a stand-in,
-which has more, and one that is small enough for two thread blocks to share a GeForce's.
+Each short list has two kinds. The first was fastest on a paced stand-in: few rows to a warp, so that several thread
+blocks share a multiprocessor. Pacing may flatter those, so the second has twice the rows, and reads each key for more.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from aule_kernels.backends.triton.portable.config import ALL_REGISTERS, FEW_KEYS
 from aule_kernels.backends.triton.runtime.card import Card
 from aule_kernels.core.problem import HALF_DTYPES, Problem
 
-THREE_BLOCKS = 168  # registers, for three thread blocks of four warps
+THREE_BLOCKS, FOUR_BLOCKS = 168, 128  # registers, for so many thread blocks of four warps
 
 
 def has_variants(problem: Problem) -> bool:
@@ -36,7 +36,7 @@ def fitted(tile: Tile, problem: Problem) -> Tile:
 
 
 def _search(first: list[Tile], key_counts: tuple[int, ...]) -> list[Tile]:
-    shapes = ((128, 4, ALL_REGISTERS), (128, 8, ALL_REGISTERS), (64, 4, THREE_BLOCKS))
+    shapes = ((128, 4, ALL_REGISTERS), (128, 8, ALL_REGISTERS), (64, 4, THREE_BLOCKS), (64, 4, ALL_REGISTERS))
     others = [
         Tile(rows, keys, warps, stages, registers, query_in_registers=True)
         for (rows, warps, registers), keys, stages in itertools.product(shapes, key_counts, (2, 3))
@@ -49,7 +49,7 @@ def portable_tiles(problem: Problem, card: Card, wide: bool) -> list[Tile]:
     if card.is_amd:
         shapes = itertools.product(((64, 4), (128, 4), (128, 8), (256, 8)), (16, 32, 64))
         return [Tile(rows, keys, warps, 1) for (rows, warps), keys in shapes] if wide else []
-    first = [Tile(128, 32, 4, 3, ALL_REGISTERS, query_in_registers=True)] if _width(problem) > 64 else []
+    first = [Tile(64, 32, 4, 3, THREE_BLOCKS, query_in_registers=True)] if _width(problem) > 64 else []
     return _search(first, (32, 64)) if wide else first
 
 
@@ -58,9 +58,8 @@ def fp16_tiles(problem: Problem, wide: bool) -> list[Tile]:
         first = [Tile(64, 64, 4, 3, THREE_BLOCKS, query_in_registers=True), Tile(128, 64, 4, 3, ALL_REGISTERS, True)]
         first = first if _width(problem) <= 64 else [Tile(64, 64, 4, 2, ALL_REGISTERS, query_in_registers=True)]
     else:
-        first = [Tile(128, 64, 4, 3, ALL_REGISTERS)]
-        if _width(problem) > 64:  # with two stages, the loop for sharp scores keeps its addresses in registers
-            first += [Tile(128, 64, 4, 2, ALL_REGISTERS), Tile(128, 32, 4, 4, ALL_REGISTERS, query_in_registers=True)]
+        registers = FOUR_BLOCKS if _width(problem) <= 64 else THREE_BLOCKS
+        first = [Tile(64, 64, 4, 2, registers, query_in_registers=True), Tile(128, 64, 4, 3, ALL_REGISTERS)]
     return _search(first, (32, 64)) if wide else first
 
 
@@ -68,7 +67,8 @@ def int8_tiles(problem: Problem, card: Card, wide: bool) -> list[Tile]:
     """Of 64 keys at most: a tile shares its scales, and with 128 the error on real heads passes 0.01."""
     if card.is_amd:
         return [Tile(128, 32, 8, 1), *[Tile(128, 64, 8, 1), Tile(64, 32, 4, 1)] * wide]
-    first = [Tile(128, 64, 4, 3, ALL_REGISTERS)]
+    registers = FOUR_BLOCKS if _width(problem) <= 64 else THREE_BLOCKS if _width(problem) <= 96 else ALL_REGISTERS
+    first = [Tile(64, 64, 4, 4 if registers == ALL_REGISTERS else 3, registers), Tile(128, 64, 4, 3, ALL_REGISTERS)]
     return (
         list(dict.fromkeys(tile._replace(query_in_registers=False) for tile in _search(first, (64,))))
         if wide

@@ -19,7 +19,9 @@ from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.routing import HOST, Choice, Explanation
 from aule_kernels.dispatch.trials import check, compiling, postponed, race
+from aule_kernels.dispatch.trials.verdict import FAILED, PASSED
 from aule_kernels.platform import forks
+from aule_kernels.platform.clock import timed
 
 HostAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -116,7 +118,7 @@ def _race(
     sample = race.slice_of(problem, tensors)
     geometry = describe(sample, Options(), problem.needs_grad)
     sizes = {name: getattr(geometry, name) for name in ("batch", "heads", "kv_heads", "queries", "keys", "mask")}
-    sliced = problem._replace(**sizes, slope_strides=geometry.slope_strides)
+    sliced = problem._replace(**sizes, slope_strides=geometry.slope_strides, stands_for_keys=problem.keys)
 
     @functools.cache
     def runner(choice: Choice) -> race.Runner:
@@ -126,7 +128,7 @@ def _race(
 
     def seconds(choice: Choice, calls: int) -> float:
         try:
-            return race.seconds(runner(choice), calls)
+            return timed(runner(choice), problem.device, calls)[1]
         except Exception as error:
             raise_hidden_interrupt(error)
             # A rival that lacks the memory has lost. So has another pack's attention that needs the whole call.
@@ -192,8 +194,8 @@ def decide_in_capture(problem: Problem, settings: Settings, replaced: Replaced |
     def vet(backend: str, kernel: Kernel) -> str | None:
         if not kernel.capturable:
             return "a CUDA graph cannot capture its work"
-        outcome = check.PASSED if problem.empty else check.outcome(backend, kernel, problem, settings)
-        if outcome == check.FAILED or (outcome is None and kernel.is_ours):
+        outcome = PASSED if problem.empty else check.outcome(backend, kernel, problem, settings)
+        if outcome == FAILED or (outcome is None and kernel.is_ours):
             return "it has not passed its first-use check, which cannot run in a capture. Make the call once before"
         return None
 
@@ -204,7 +206,7 @@ def explain(problem: Problem, settings: Settings) -> Explanation:
     """From what is known: it runs no trial."""
 
     def vet(backend: str, kernel: Kernel) -> str | None:
-        failed = check.outcome(backend, kernel, problem, settings) == check.FAILED
+        failed = check.outcome(backend, kernel, problem, settings) == FAILED
         return f"the {kernel.name} kernel failed its first-use check" if failed else None
 
     try:

@@ -1,5 +1,6 @@
-"""The first-use check: before a GPU kernel's variant serves a call, it is compared with the reference."""
+"""The first-use check of an attention kernel: a probe, against the reference."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -7,21 +8,24 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.base import Kernel, Upstream
-from aule_kernels.core.errors import DeviceError, FailedCheck, raise_if_disk_is_full
+from aule_kernels.core.errors import DeviceError, raise_if_disk_is_full
 from aule_kernels.core.problem import Problem, Tensors, describe
 from aule_kernels.core.reference import reference_attention
 from aule_kernels.core.settings import Settings
-from aule_kernels.dispatch import cache, routing
+from aule_kernels.dispatch import cache
 from aule_kernels.dispatch.trials.probe import Probe
-from aule_kernels.platform import child, system
+from aule_kernels.dispatch.trials.verdict import (
+    CPU,
+    OUTPUT_TOLERANCE,
+    PASSED,
+    Check,
+    fault_among,
+    key_of,
+    relative_error,
+)
+from aule_kernels.platform import child
 
-PASSED, FAILED = OUTCOMES = "passed", "failed"
 _LOST = "lost the device"  # remembered, or every start would reset the user's GPU
-CPU = torch.device("cpu")
-
-# As shares of the largest true value. They are several times a right kernel's error: the check is for a kernel
-# that is broken, and must never switch off one that only rounds another way.
-OUTPUT_TOLERANCE = {"float32": 2**-12, "float16": 2**-8, "bfloat16": 2**-5}
 _APPROXIMATE_TOLERANCE = 2**-3
 _GRADIENT_FACTOR = 2
 _SPARSE_ROWS = 256  # that are compared
@@ -63,19 +67,10 @@ def errors(kernel: Kernel, probe: Probe, device: torch.device, settings: Setting
 
     allowed = _APPROXIMATE_TOLERANCE if probe.int8 or probe.sparse or probe.gentle else OUTPUT_TOLERANCE[probe.dtype]
     tolerances = {"output": allowed, "log-sum-exp": OUTPUT_TOLERANCE["float32"]}
-    found = {}
-    for name, want in _expected(probe).items():
-        ours, want = got[name].cpu().double(), want.detach()
-        error = torch.where(ours == want, 0, ours - want).abs().max() / want.nan_to_num(neginf=0).abs().max()
-        found[name] = float(error) / tolerances.get(name, allowed * _GRADIENT_FACTOR)
-    return found
-
-
-def _fault(kernel: Kernel, probe: Probe, device: torch.device, settings: Settings) -> str | None:
-    for name, error in errors(kernel, probe, device, settings).items():
-        if not error <= 1:
-            return f"gave a wrong {name} ({error:.2g} times the allowed error)"
-    return None
+    return {
+        name: relative_error(got[name], want) / tolerances.get(name, allowed * _GRADIENT_FACTOR)
+        for name, want in _expected(probe).items()
+    }
 
 
 def _try(kernel: Kernel, probe: Probe, device: torch.device, settings: Settings) -> str | None:
@@ -86,7 +81,7 @@ def _try(kernel: Kernel, probe: Probe, device: torch.device, settings: Settings)
                 return _LOST
         # A new thread has none of the caller's autocast, grad mode, torch modes or checkpointing hooks.
         with ThreadPoolExecutor(1, "aule-check") as thread:
-            return thread.submit(_fault, kernel, probe, device, settings).result()
+            return fault_among(thread.submit(errors, kernel, probe, device, settings).result())
     except child.ChildHung:
         raise
     except child.ChildDied as death:
@@ -98,47 +93,26 @@ def _try(kernel: Kernel, probe: Probe, device: torch.device, settings: Settings)
         raise
 
 
-def _subject(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> tuple[Probe, cache.Key] | None:
+def _subject(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> Check | None:
     if (lengths := kernel.probe_lengths(problem, settings)) is None:
         return None
     probe = Probe.of(problem, lengths, kernel.approximation(problem, settings).applied)
     probe = probe if kernel.is_ours else probe.made_gentle()
-    where = system.describe(problem.device, routing.BACKENDS[backend].identity(settings))
-    variant = f" ({kernel.detail})" * bool(kernel.detail)
-    return probe, cache.Key("check", where, f"{backend}/{kernel.name}{variant}: {probe}")
+    variant = kernel.name + f" ({kernel.detail})" * bool(kernel.detail)
+    key = key_of(backend, problem.device, settings, f"{variant}: {probe}")
+    return Check(key, functools.partial(_try, kernel, probe, problem.device, settings))
 
 
 def pending(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> cache.Key | None:
     """Its check's key, if that is still to come."""
-    subject = _subject(backend, kernel, problem, settings)
-    return subject[1] if subject and cache.find(subject[1], OUTCOMES) is None else None
+    check = _subject(backend, kernel, problem, settings)
+    return check.key if check and check.outcome is None else None
 
 
 def outcome(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> str | None:
-    """PASSED, FAILED, or None if the check is still to come."""
-    if (subject := _subject(backend, kernel, problem, settings)) is None:
-        return PASSED
-    entry = cache.find(subject[1], OUTCOMES)
-    return entry and entry.outcome
+    return check.outcome if (check := _subject(backend, kernel, problem, settings)) else PASSED
 
 
 def require(backend: str, kernel: Kernel, problem: Problem, settings: Settings) -> None:
-    """Raises unless the variant is right.
-
-    A wrong result, a crash and a second hang are remembered. An exception is not: it is quick to meet again, and its
-    cause, such as a broken install or a full GPU, may have gone by then.
-    """
-    if (subject := _subject(backend, kernel, problem, settings)) is None:
-        return
-    probe, key = subject
-    if (entry := cache.find(key, OUTCOMES)) is None:
-        try:
-            fault = _try(kernel, probe, problem.device, settings)
-        except child.ChildHung as hang:
-            fault, warning = str(hang), key._replace(kind="time-out")
-            if cache.find(warning) is None:
-                cache.keep(cache.Entry(warning, "once", fault))
-                raise FailedCheck(f"its first-use check {fault}, and is tried once more at the next start") from None
-        entry = cache.keep(cache.Entry(key, FAILED if fault else PASSED, fault or ""))
-    if entry.outcome != PASSED:
-        raise FailedCheck(f"its first-use check {entry.detail}")
+    if check := _subject(backend, kernel, problem, settings):
+        check.require()

@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 
 from aule_kernels.backends.triton import kv_cache
-from aule_kernels.core.errors import FailedCheck
 from aule_kernels.core.kv_cache import CacheOptions, CacheTensors, attend_by_sequence, describe_cached
 from aule_kernels.core.problem import Problem, dtype_name
 from aule_kernels.core.reference import reference_attention
 from aule_kernels.core.settings import Settings
-from aule_kernels.dispatch import cache, routing
-from aule_kernels.dispatch.trials.check import CPU, FAILED, OUTCOMES, OUTPUT_TOLERANCE, PASSED
-from aule_kernels.platform import system
+from aule_kernels.dispatch.trials.verdict import CPU, OUTPUT_TOLERANCE, Check, fault_among, key_of, relative_error
 
 _LENGTHS = (203, 77)
 _CAPACITY, _MAX_TOKENS, _WINDOW, _SPLITS = 256, 33, 90, 3
@@ -85,24 +82,17 @@ def _fault(probe: _Probe, device: torch.device) -> str | None:
         "output": (out, true_out),
         "log-sum-exp": (lse, true_lse),
     }
-    for name, (got, want) in pairs.items():
-        if got is not None and want is not None:
-            error = float((got.cpu().double() - want).abs().max() / want.abs().max())
-            if not error <= OUTPUT_TOLERANCE[dtype_name(probe.dtype)]:
-                return f"gave a wrong {name} (off by {error:.2g} of its largest value)"
-    return None
+    present = {name: (got, want) for name, (got, want) in pairs.items() if got is not None and want is not None}
+    allowed = OUTPUT_TOLERANCE[dtype_name(probe.dtype)]
+    return fault_among({name: relative_error(*pair) / allowed for name, pair in present.items()})
 
 
 def is_passed(call: CacheTensors, options: CacheOptions, problem: Problem, settings: Settings, may_run: bool) -> bool:
     """False if the check is still to come and may not run now. Raises if it has failed."""
     probe = _Probe.of(call, options, problem)
-    where = system.describe(problem.device, routing.BACKENDS["triton"].identity(settings))
-    key = cache.Key("check", where, f"triton/{kv_cache.NAME}: {probe}")
-    if (entry := cache.find(key, OUTCOMES)) is None:
-        if not may_run:
-            return False
-        fault = _fault(probe, problem.device)
-        entry = cache.keep(cache.Entry(key, FAILED if fault else PASSED, fault or ""))
-    if entry.outcome != PASSED:
-        raise FailedCheck(f"its first-use check {entry.detail}")
+    key = key_of("triton", problem.device, settings, f"{kv_cache.NAME}: {probe}")
+    check = Check(key, lambda: _fault(probe, problem.device))
+    if check.outcome is None and not may_run:
+        return False
+    check.require()
     return True

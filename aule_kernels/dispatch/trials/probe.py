@@ -155,6 +155,7 @@ class Probe(NamedTuple):
         for start, sharpness in enumerate((2, 2) if self.int8 or self.gradients else (4, 16, 48)):
             query[:, 0, start::5] *= sharpness  # the other head stays on a kernel's quick path
         key[:, :, -1] *= 2
+        query[1:] += 6 * self.int8  # so that the loop with offsets runs too
         return [query, key, value]
 
     def _clustered(self, generator: torch.Generator) -> list[Tensor]:

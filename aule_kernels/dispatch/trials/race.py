@@ -16,6 +16,7 @@ from aule_kernels.core.settings import Settings
 from aule_kernels.dispatch import cache, routing
 from aule_kernels.dispatch.routing import Choice
 from aule_kernels.platform import system
+from aule_kernels.platform.clock import timed
 
 Runner = Callable[[], Tensor]
 Timer = Callable[[int], float]  # the mean seconds of that many calls, or inf to withdraw
@@ -125,17 +126,9 @@ def runner_of(kernel: Kernel, problem: Problem, settings: Settings, tensors: Ten
     return train
 
 
-def seconds(run: Runner, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        out = run()
-    out[(0,) * out.ndim].item()  # waits for any kind of device, and for no other stream
-    return (time.perf_counter() - start) / calls
-
-
 def round_trip(device: torch.device) -> float:
     """The seconds that next to no work takes. They are many while the device is serving another program."""
-    return seconds(lambda: torch.zeros(1, device=device), 1)
+    return timed(lambda: torch.zeros(1, device=device), device)[1]
 
 
 class Turn(NamedTuple):
