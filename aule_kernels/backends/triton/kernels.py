@@ -142,7 +142,7 @@ class PortableKernel(TritonKernel):
         fp16_tiles, int8_tiles = tuning.fp16_tiles(problem, wide), tuning.int8_tiles(problem, card, wide)
         in_8bit = on_geforce(Int8ValuesKernel, int8_tiles)
         if "sparse" in applied:  # its kernels are timed only against one another
-            return [*(in_8bit if "int8" in applied else on_geforce(Fp16SumsKernel, fp16_tiles))[:1], self]
+            return [*(in_8bit if "int8" in applied else on_geforce(Fp16SumsKernel, fp16_tiles)), self]
         exact = [*on_geforce(Fp16SumsKernel, fp16_tiles, exact=True), type(self)(exact=True) if applied else self]
         exact += [PortableKernel(tile, True) for tile in tuning.portable_tiles(problem, card, wide) if has_variants]
         in_int8 = [*in_8bit, *on_geforce(Fp16SumsKernel, int8_tiles), self] if wide or not in_8bit else in_8bit

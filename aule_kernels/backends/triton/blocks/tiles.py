@@ -112,13 +112,16 @@ def per_key(Base, layout, sequence, kv_head):
 @triton.jit
 def _pointers(matrix, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, C: tl.constexpr):
     INDEX: tl.constexpr = tl.int64 if C.wide_offsets else tl.int32
-    # A thread's rows lie whole sweeps apart. Kept as a term of its own, that distance needs no register.
-    SWEEP: tl.constexpr = max(C.sweep_bytes * 8 // (COLUMNS * matrix.base.dtype.element_ty.primitive_bitwidth), 1)
-    rows = tl.arange(0, ROWS)[:, None]
-    down = (rows % SWEEP).to(INDEX) * tl.cast(matrix.row_stride, INDEX)
     across = (tl.arange(0, COLUMNS) + column).to(INDEX) * tl.cast(matrix.column_stride, INDEX)
-    first_sweep = matrix.base + tl.cast(row, tl.int64) * matrix.row_stride + (down + across[None, :])
-    return first_sweep + (rows // SWEEP * SWEEP).to(tl.int64) * tl.cast(matrix.row_stride, INDEX)
+    Tile, stride = matrix.base + tl.cast(row, tl.int64) * matrix.row_stride, tl.cast(matrix.row_stride, INDEX)
+    if C.sweep_bytes:  # a thread's rows lie whole sweeps apart, and as a term of its own that takes no register
+        SWEEP: tl.constexpr = max(C.sweep_bytes * 8 // (COLUMNS * Tile.dtype.element_ty.primitive_bitwidth), 1)
+        rows = tl.arange(0, ROWS)[:, None]
+        return (
+            Tile + ((rows % SWEEP).to(INDEX) * stride + across[None, :]) + (rows // SWEEP * SWEEP).to(tl.int64) * stride
+        )
+    else:
+        return Tile + ((tl.arange(0, ROWS).to(INDEX) * stride)[:, None] + across[None, :])
 
 
 @triton.jit

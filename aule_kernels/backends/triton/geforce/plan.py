@@ -60,7 +60,9 @@ class Plan(NamedTuple):
             self.accumulator.values,
         )
         # Its own loop has first call on shared memory.
-        shared = dataclasses.replace(common["C"].value, scaled_keys=self.tile.keys, fp32_stages=1)
+        shared = dataclasses.replace(
+            common["C"].value, scaled_keys=self.tile.keys, fp32_stages=1, sweep_bytes=self.tile.warps * 32 * 16
+        )
         config = Config(
             **vars(portable.with_parts(shared, self.int8_scores)),
             converted=values is not None,

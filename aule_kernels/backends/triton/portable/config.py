@@ -34,7 +34,6 @@ ALL_REGISTERS = 255
 class Config:
     rows: int
     keys: int
-    sweep_bytes: int  # that a thread block loads with one instruction
     head_dim: int
     value_dim: int
     depth: int  # the columns of query and key in one product: head_dim padded, or a chunk of a wide one
@@ -72,6 +71,7 @@ class Config:
     list_rows: int = 0  # the queries that share a list of keys, if there is one
     listed_keys: int = 0  # that one entry of a list stands for
     fp32_stages: int | None = None  # for the loops that sum in fp32, if not the kernel's own
+    sweep_bytes: int = 0  # that a thread block loads with one instruction. Given, it trades time for registers
 
     @property
     def walk_masked(self) -> bool:

@@ -91,7 +91,6 @@ def _config(problem: Problem, card: Card, tile: Tile, mode: Mode, all_strides: I
     return Config(
         rows=tile.rows,
         keys=tile.keys,
-        sweep_bytes=tile.warps * 32 * 16,
         head_dim=problem.head_dim,
         value_dim=problem.value_dim,
         depth=padded(problem.head_dim) if problem.head_dim <= MAX_RESIDENT_DEPTH else CHUNK_DEPTH,
