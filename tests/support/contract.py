@@ -132,7 +132,7 @@ def _held_tiles(problem):
 FP16_SUMS = racing(kernels.Fp16SumsKernel, lambda problem: tuning.fp16_tiles(problem, False), 0)
 FP16_SUMS_LAST = racing(kernels.Fp16SumsKernel, lambda problem: tuning.fp16_tiles(problem, False), -1, "last")
 PORTABLE_HELD = racing(kernels.PortableKernel, _held_tiles, 0, "held")
-INT8_FP16_SUMS = racing(kernels.Fp16SumsKernel, lambda problem: tuning.int8_tiles(problem, CARD, False), 0, "int8")
+INT8_FP16_SUMS = racing(kernels.Fp16SumsKernel, lambda problem: tuning.span_tiles(problem, False), 0, "int8")
 INT8_VALUES = racing(kernels.Int8ValuesKernel, lambda problem: tuning.int8_tiles(problem, CARD, False), 0)
 INT8_VALUES_LAST = racing(kernels.Int8ValuesKernel, lambda problem: tuning.int8_tiles(problem, CARD, False), -1, "last")
 HOPPER = Target("triton", triton.HOPPER, "cuda")

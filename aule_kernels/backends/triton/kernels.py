@@ -145,8 +145,8 @@ class PortableKernel(TritonKernel):
             return [*(in_8bit if "int8" in applied else on_geforce(Fp16SumsKernel, fp16_tiles)), self]
         exact = [*on_geforce(Fp16SumsKernel, fp16_tiles, exact=True), type(self)(exact=True) if applied else self]
         exact += [PortableKernel(tile, True) for tile in tuning.portable_tiles(problem, card, wide) if has_variants]
-        in_int8 = [*in_8bit, *on_geforce(Fp16SumsKernel, int8_tiles), self] if wide or not in_8bit else in_8bit
-        return [*in_int8, *exact] if applied else exact
+        only_scores = [*on_geforce(Fp16SumsKernel, tuning.span_tiles(problem, False)), self] * (wide or not in_8bit)
+        return [*in_8bit, *only_scores, *exact] if applied else exact
 
     def dense(self, problem: Problem, settings: Settings) -> DenseKernel:
         from aule_kernels.backends.triton.portable import plan

@@ -53,13 +53,18 @@ def portable_tiles(problem: Problem, card: Card, wide: bool) -> list[Tile]:
     return _search(first, (32, 64)) if wide else first
 
 
+def span_tiles(problem: Problem, wide: bool) -> list[Tile]:
+    """For values that are converted to fp16."""
+    registers = FOUR_BLOCKS if _width(problem) <= 64 else THREE_BLOCKS
+    first = [Tile(64, 64, 4, 2, registers, query_in_registers=True), Tile(128, 64, 4, 3, ALL_REGISTERS)]
+    return _search(first, (32, 64)) if wide else first
+
+
 def fp16_tiles(problem: Problem, wide: bool) -> list[Tile]:
-    if problem.dtype == torch.float16:
-        first = [Tile(64, 64, 4, 3, THREE_BLOCKS, query_in_registers=True), Tile(128, 64, 4, 3, ALL_REGISTERS, True)]
-        first = first if _width(problem) <= 64 else [Tile(64, 64, 4, 2, ALL_REGISTERS, query_in_registers=True)]
-    else:
-        registers = FOUR_BLOCKS if _width(problem) <= 64 else THREE_BLOCKS
-        first = [Tile(64, 64, 4, 2, registers, query_in_registers=True), Tile(128, 64, 4, 3, ALL_REGISTERS)]
+    if problem.dtype != torch.float16:
+        return span_tiles(problem, wide)
+    first = [Tile(64, 64, 4, 3, THREE_BLOCKS, query_in_registers=True), Tile(128, 64, 4, 3, ALL_REGISTERS, True)]
+    first = first if _width(problem) <= 64 else [Tile(64, 64, 4, 2, ALL_REGISTERS, query_in_registers=True)]
     return _search(first, (32, 64)) if wide else first
 
 
