@@ -21,6 +21,8 @@ SAMPLE = 64  # tokens, one from each stretch of the head
 STAGGER = 37  # of their places in their stretches, so that they do not all lie in one column of a picture
 OUTLIER = 8.0  # times the mean of the tokens' largest values. An attention sink would drag the centre away
 FLATTEST = 2.0**-7  # of the largest channel's spread. Tokens beyond the sample may use a channel that it found flat
+# Spreads from this few tokens are mostly noise, as under a mask that leaves a short prompt. So they are evened out.
+FEW_TOKENS = 3.0
 SMALLEST = 2.0**-100
 # The largest channel sets int8's step, and all of them multiply its error. A head's size counts both, and is about 1
 # for unit-normal inputs. Offsets cost time, so queries are centred only above this size, and if that gains this much.
@@ -76,24 +78,26 @@ def _sample_of_keys(key: Tensor, seen: Tensor | None) -> Tensor:
     return key.take_along_dim(places.clamp(min=0), 2).masked_fill(places < 0, torch.nan)
 
 
-def _centre_and_spread(sample: Tensor) -> tuple[Tensor, Tensor]:
+def _centre_and_spread(sample: Tensor, length: int) -> tuple[Tensor, Tensor]:
     sample = sample.float()
     peaks = sample.abs().amax(3, keepdim=True).nan_to_num(torch.nan, torch.nan)
     sample = sample.where(peaks <= OUTLIER * peaks.nanmean(2, keepdim=True), torch.nan)
     centre = sample.nanmean(2, keepdim=True)
-    return centre.nan_to_num(), (sample - centre).abs().nanmean(2, keepdim=True).nan_to_num() * (torch.pi / 2) ** 0.5
+    spread = (sample - centre).abs().nanmean(2, keepdim=True).nan_to_num() * (torch.pi / 2) ** 0.5
+    tokens = sample[..., :1].isfinite().sum(2, keepdim=True).clamp(1, length)
+    return centre.nan_to_num(), spread + spread.mean(3, keepdim=True) * (FEW_TOKENS / tokens).square()
 
 
 def centre_of(values: Tensor, seen: Tensor | None) -> Tensor:
-    return _centre_and_spread(_sample_of_keys(values, seen))[0]
+    return _centre_and_spread(_sample_of_keys(values, seen), values.shape[2])[0]
 
 
 def frame_of(query: Tensor, key: Tensor, seen: Tensor | None, scale: float) -> Frame:
     groups = query.unflatten(1, (key.shape[1], -1))
     members = torch.arange(SAMPLE, device=query.device) % groups.shape[2]
     queries = groups[:, :, members, _places(query.shape[2], query.device)]
-    query_centre, query_spread = _centre_and_spread(queries)
-    key_centre, key_spread = _centre_and_spread(_sample_of_keys(key, seen))
+    query_centre, query_spread = _centre_and_spread(queries, query.shape[2])
+    key_centre, key_spread = _centre_and_spread(_sample_of_keys(key, seen), key.shape[2])
 
     def size(query_sizes: Tensor) -> Tensor:
         sizes = query_sizes * key_spread * abs(scale)

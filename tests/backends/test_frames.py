@@ -106,6 +106,14 @@ def test_what_no_query_sees_changes_nothing(target, kind):
 
 
 @every_int8_kernel
+@pytest.mark.parametrize("seen", [1, 3, 12])
+@pytest.mark.sampled("3-*", "*-cuda")
+def test_a_short_prompt_among_padding(target, seen):
+    tensors = inputs(torch.bfloat16, 100, 256, heads=2)._replace(mask=torch.arange(256) < seen)
+    assert errors_by_head(attend(target, tensors), tensors).max() < 0.02
+
+
+@every_int8_kernel
 def test_a_mask_of_nothing_but_the_lowest_float_hides_no_value(target):
     tensors = inputs(torch.bfloat16, 70, 300)._replace(
         mask=torch.full((300,), torch.finfo(torch.bfloat16).min).bfloat16()

@@ -181,7 +181,7 @@ def test_heads_that_take_turns_in_the_copies_get_the_same_result(target, in_int8
     tensors = tensors._replace(mask=torch.arange(200) < torch.tensor([200, 150, 130]).view(3, 1, 1, 1))
     attend = in_int8 if target in GEFORCE_INT8 else check
     at_once = attend(target, tensors)
-    monkeypatch.setattr(plan, "LARGE_OUTPUT", 2**15 * (2 if target in GEFORCE_INT8 else 3))
+    monkeypatch.setattr(plan, "LARGE_OUTPUT", 2**16 * (1 if target in GEFORCE_INT8 else 2))
     groups, head_groups = [], plan.Plan.head_groups
     monkeypatch.setattr(plan.Plan, "head_groups", lambda self: groups.extend(found := head_groups(self)) or found)
     assert torch.equal(attend(target, tensors), at_once)

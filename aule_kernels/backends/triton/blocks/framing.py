@@ -29,10 +29,9 @@ from aule_kernels.backends.triton.runtime.arguments import FLOATS, Pointer, cons
 from aule_kernels.backends.triton.runtime.program import Program
 from aule_kernels.core.problem import Problem, Tensors
 
-SAMPLE, STAGGER, OUTLIER, FLATTEST, CENTRED_SIZE, CENTRING_GAIN = map(
-    tl.constexpr,
-    (frames.SAMPLE, frames.STAGGER, frames.OUTLIER, frames.FLATTEST, frames.CENTRED_SIZE, frames.CENTRING_GAIN),
-)
+SAMPLE, STAGGER, OUTLIER = map(tl.constexpr, (frames.SAMPLE, frames.STAGGER, frames.OUTLIER))
+FLATTEST, FEW_TOKENS = map(tl.constexpr, (frames.FLATTEST, frames.FEW_TOKENS))
+CENTRED_SIZE, CENTRING_GAIN = map(tl.constexpr, (frames.CENTRED_SIZE, frames.CENTRING_GAIN))
 SPREAD_PER_DEVIATION = tl.constexpr(math.sqrt(math.pi / 2))
 # The sample's largest value becomes 2 to 4, which leaves fp16 room for larger values and for their sums.
 FP16_UNIT = tl.constexpr(0.5)
@@ -42,8 +41,8 @@ SMALLEST_COLUMN = tl.constexpr(2.0**-4)
 
 class Sample(NamedTuple):
     centre: Any
-    deviations: Any  # their magnitudes, and 0 for a token that is left out
     spread: Any
+    peaks: Any  # each channel's largest distance from the centre
 
 
 @triton.jit
@@ -67,7 +66,12 @@ def _share(counted):
 
 
 @triton.jit
-def _sample(Tokens, layout, entry, heads, places, DIM: tl.constexpr, CENTRED: tl.constexpr = True):
+def _evened(sizes, fewness, DIM: tl.constexpr):
+    return tl.where(tl.arange(0, CHANNELS) < DIM, sizes + tl.sum(sizes / DIM) * fewness * fewness, 0.0)
+
+
+@triton.jit
+def _sample(Tokens, layout, entry, heads, places, length, DIM: tl.constexpr, CENTRED: tl.constexpr = True):
     columns = tl.arange(0, CHANNELS)[None, :]
     Rows = Tokens + entry * layout.batch + heads * layout.head + places * layout.row
     tokens = tl.load(Rows[:, None] + columns * layout.column, (places >= 0)[:, None] & (columns < DIM), 0.0)
@@ -77,7 +81,8 @@ def _sample(Tokens, layout, entry, heads, places, DIM: tl.constexpr, CENTRED: tl
     tokens, share = tl.where(usable[:, None], tokens.to(tl.float32), 0.0), _share(usable)
     centre = tl.sum(tokens * share, 0) if CENTRED else tl.zeros([CHANNELS], tl.float32)
     deviations = tl.where(usable[:, None], tl.abs(tokens - centre[None, :]), 0.0)
-    return Sample(centre, deviations, tl.sum(deviations * share, 0) * SPREAD_PER_DEVIATION)
+    spread, fewness = tl.sum(deviations * share, 0) * SPREAD_PER_DEVIATION, tl.maximum(share, 1.0 / length) * FEW_TOKENS
+    return Sample(centre, _evened(spread, fewness, DIM), _evened(tl.max(deviations, 0), fewness, DIM))
 
 
 @triton.jit
@@ -109,12 +114,12 @@ def find_frames(
     if Seen is not None:
         Seen += tl.program_id(0).to(tl.int64) * keys
     places = _places(keys, Seen)
-    key = _sample(Key, key_layout, entry, head, places, DIM)
+    key = _sample(Key, key_layout, entry, head, places, keys, DIM)
     if Query is None:
         _store(Frame + KEY, key.centre, 1.0)
     else:
         members = head * group + tl.arange(0, SAMPLE) % group
-        query = _sample(Query, query_layout, entry, members, _places(queries, None), DIM)
+        query = _sample(Query, query_layout, entry, members, _places(queries, None), queries, DIM)
         uncentred = tl.maximum(tl.abs(query.centre), query.spread)
         least = tl.maximum(_size(query.spread * key.spread * scale) * CENTRING_GAIN, CENTRED_SIZE)
         centred = _size(uncentred * key.spread * scale) > least
@@ -123,8 +128,8 @@ def find_frames(
         _store(Frame + QUERY, tl.where(centred, query.centre, 0.0), 1 / balance)
         tl.store(Frame + HAS_OFFSETS, centred.to(tl.float32))
     if Value is not None:
-        value = _sample(Value, value_layout, entry, head, places, VALUE_DIM, INT8_VALUES)
-        peaks = tl.maximum(tl.max(value.deviations, 0), SMALLEST_UNIT)
+        value = _sample(Value, value_layout, entry, head, places, keys, VALUE_DIM, INT8_VALUES)
+        peaks = tl.maximum(value.peaks, SMALLEST_UNIT)
         if INT8_VALUES:
             _store(Frame + VALUE, value.centre, tl.maximum(peaks, tl.max(peaks) * SMALLEST_COLUMN))
         else:

@@ -11,7 +11,7 @@ from aule_kernels.backends.triton.blocks.block import load_keys, rows_of
 from aule_kernels.backends.triton.blocks.numbers import INTEGER_ZERO, INTEGER_ZERO_BITS
 from aule_kernels.backends.triton.blocks.parts import score_parts
 from aule_kernels.backends.triton.blocks.products import row_products
-from aule_kernels.backends.triton.blocks.scores import LOG2_E, NEG_INF, load_mask
+from aule_kernels.backends.triton.blocks.scores import LOG2_E, NEG_INF, in_band, load_mask
 from aule_kernels.backends.triton.blocks.tiles import Matrix, load_tile
 
 
@@ -61,13 +61,17 @@ def score(scorer, block, tile, EDGE: tl.constexpr, ABOVE_ZERO: tl.constexpr, C: 
 
 
 @triton.jit
-def _masked(scores, block, tile, rule, C: tl.constexpr):
-    keys = tile * C.keys + tl.arange(0, C.keys)
-    mask = load_mask(rows_of(block, C)[:, None], keys[None, :], block.scoring, rule, False, C)
-    if C.additive:
-        return scores + (mask.to(tl.float32) * LOG2_E).to(scores.dtype)
-    else:
-        return tl.where(mask != 0, scores, tl.full([], NEG_INF, scores.dtype))
+def _masked(scores, block, tile, rule, MASKED: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
+    rows, keys = rows_of(block, C)[:, None], tile * C.keys + tl.arange(0, C.keys)[None, :]
+    if MASKED:
+        mask = load_mask(rows, keys, block.scoring, rule, EDGE, C)
+        if C.additive:
+            scores += (mask.to(tl.float32) * LOG2_E).to(scores.dtype)
+        else:
+            scores = tl.where(mask != 0, scores, tl.full([], NEG_INF, scores.dtype))
+    if EDGE and (C.has_left or C.has_right):
+        scores = tl.where(in_band(rows, keys, block.scoring, rule, C), scores, NEG_INF)
+    return scores
 
 
 @triton.jit
@@ -77,7 +81,7 @@ def fp16_scores(scorer, block, tile, start, rule, C: tl.constexpr):
     scores = tl.broadcast_to(start[:, None], [C.rows, C.keys])
     for i in tl.static_range(len(key)):
         scores = tl.dot(scorer.query[i], key[i].T, scores, out_dtype=tl.float16)
-    return _masked(scores, block, tile, rule, C) if C.walk_masked else scores
+    return _masked(scores, block, tile, rule, C.walk_masked, False, C)
 
 
 @triton.jit
@@ -86,15 +90,15 @@ def load_offsets(scorer, tile, C: tl.constexpr):
 
 
 @triton.jit
-def wide_scores(scorer, block, tile, rule, OFFSETS: tl.constexpr, MASKED: tl.constexpr, C: tl.constexpr):
-    """In base 2."""
+def wide_scores(
+    scorer, block, tile, rule, OFFSETS: tl.constexpr, MASKED: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr
+):
+    """In base 2. An EDGE is a whole tile too, whose keys past the end have an offset of -inf."""
     scores = score(scorer, block, tile, False, True, C)
-    if OFFSETS or MASKED:
+    if OFFSETS or (MASKED or EDGE):
         offsets = load_offsets(scorer, tile, C) if OFFSETS else 0.0
         whole = tl.fma(scores.raw - scores.zero, scores.scale[:, None], offsets)
-        return Scores(
-            _masked(whole, block, tile, rule, C) if MASKED else whole, 0.0, tl.full([C.rows], 1.0, tl.float32)
-        )
+        return Scores(_masked(whole, block, tile, rule, MASKED, EDGE, C), 0.0, tl.full([C.rows], 1.0, tl.float32))
     else:
         return scores
 

@@ -1,7 +1,8 @@
 """Which tiles of keys a block's main loop takes: all inside its band, those a mask leaves clear, or a sparse list.
 
 An accumulator knows only `Walk` and `tile_at`. What a walk leaves out and the block still sees, such as a ragged last
-tile, a mixed one or a sparse call's summaries, is for `fp32_sums.attend_to_rest`.
+tile, a mixed one or a sparse call's summaries, is its rest. `fp32_sums.attend_to_rest` takes that, unless the
+accumulator does.
 """
 
 # mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from aule_kernels.backends.triton.blocks.tiles import edge_count, split_tiles
+from aule_kernels.backends.triton.blocks.tiles import edge_count, edge_tile, split_tiles
 
 
 class Walk(NamedTuple):
@@ -51,3 +52,13 @@ def tile_at(walk, step, C: tl.constexpr):
         return tl.load(walk.List + step // TILES) * TILES + tl.cast(step, tl.int32) % TILES
     else:
         return step
+
+
+@triton.jit
+def tile_among_all(walk, block, index, rest, rule, C: tl.constexpr):
+    """Counting `rest` of the tiles that the walk leaves out, and then its own."""
+    step = walk.start + index - rest
+    if C.list_rows:
+        return tile_at(walk, tl.where(index < rest, index, step), C)
+    else:
+        return tl.where(index < rest, edge_tile(find_tiles(block, rule, C), index), step)

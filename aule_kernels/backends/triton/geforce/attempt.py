@@ -32,7 +32,7 @@ class Attempt(NamedTuple):
 @triton.jit
 def of_head(converted, head, keys, C: tl.constexpr):
     """`head` is counted from the first that was converted."""
-    tile = head * (keys // C.keys)
+    tile = head * tl.cdiv(keys, C.keys)
     return Converted(
         converted.keys + tile * (C.keys * C.key_pitch),
         converted.value_tiles + tile * (C.keys * C.value_pitch),
@@ -44,7 +44,7 @@ def of_head(converted, head, keys, C: tl.constexpr):
 
 @triton.jit
 def largest_size(Sizes, block, C: tl.constexpr):
-    tiles, sizes = block.key_rows.rows // C.keys, tl.zeros([256], tl.float32)
+    tiles, sizes = tl.cdiv(block.key_rows.rows, C.keys), tl.zeros([256], tl.float32)
     for first in tl.range(0, tiles, 256, num_stages=1):
         own = first + tl.arange(0, 256)
         sizes = larger(sizes, tl.load(Sizes + own, own < tiles, 0.0))

@@ -11,6 +11,7 @@ class Config(config.Config):
     converted: bool  # a pass before the kernel rewrites the keys and values. Exact attention in fp16 needs none
     int8_scores: bool
     int8_values: bool  # otherwise the weighted values are summed in fp16
+    takes_rest: bool  # the accumulator also takes the tiles that its walk leaves out
     ptx: bool  # it runs on an NVIDIA card
 
     @property
@@ -23,7 +24,7 @@ class Config(config.Config):
 
 
 class Converted(NamedTuple):
-    """What the pass leaves, for each key head that it takes. It covers whole tiles only."""
+    """What the pass leaves, for each key head that it takes. The last tile is filled up with zeros."""
 
     keys: Any  # (keys, key_pitch), in their frame, and in units that give base-2 scores
     value_tiles: Any  # in fp16 (keys, value_pitch), and in int8 (tiles, value_pitch, keys in a tile)

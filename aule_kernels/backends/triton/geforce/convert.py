@@ -8,6 +8,7 @@ import triton.language as tl
 from aule_kernels.backends.triton.blocks.block import load_keys, load_values
 from aule_kernels.backends.triton.blocks.frames import FRAME_FLOATS, KEY, VALUE, framed, in_steps, offsets_of, only_seen
 from aule_kernels.backends.triton.blocks.parts import largest_of_parts, longest_row, scale_parts
+from aule_kernels.backends.triton.blocks.scores import NEG_INF
 from aule_kernels.backends.triton.blocks.tiles import Sequence, per_key
 
 
@@ -31,19 +32,22 @@ def operand_position(keys):
 @triton.jit
 def convert(inputs, Seen, Frames, converted, layouts, shape, first_head, scale, C: tl.constexpr):
     """`scale` gives scores in base 2. Key heads are counted over the batch."""
-    tiles, kv_heads, place = shape.keys // C.keys, shape.heads // shape.group, tl.program_id(0).to(tl.int64)
+    tiles, kv_heads, place = tl.cdiv(shape.keys, C.keys), shape.heads // shape.group, tl.program_id(0).to(tl.int64)
     head, tile, rows = first_head + tl.program_id(0) // tiles, tl.program_id(0) % tiles, tl.arange(0, C.keys)
     sequence = Sequence(head // kv_heads, 0, shape.queries, 0, shape.keys)
     Frame = Frames + tl.cast(head, tl.int64) * FRAME_FLOATS
-    key = load_keys(per_key(inputs.key, layouts.key, sequence, head % kv_heads), tile, False, C)
-    value = load_values(per_key(inputs.value, layouts.value, sequence, head % kv_heads), tile, 0, False, C)
+    key = load_keys(per_key(inputs.key, layouts.key, sequence, head % kv_heads), tile, True, C)
+    value = load_values(per_key(inputs.value, layouts.value, sequence, head % kv_heads), tile, 0, True, C)
     key, value = scale_parts(framed(key, Frame + KEY), scale), framed(value, Frame + VALUE)
     if Seen is not None:
-        Seen += tl.cast(head, tl.int64) * shape.keys + tile * C.keys
-        key, value = only_seen(key, Seen, rows, C.keys), only_seen(value, Seen, rows, C.keys)
+        Seen += tl.cast(head, tl.int64) * shape.keys
+    keys = tile * C.keys + rows
+    key, value = only_seen(key, Seen, keys, shape.keys), only_seen(value, Seen, keys, shape.keys)
 
     if C.int8_scores:
-        tl.store(converted.key_offsets + place * C.keys + rows, offsets_of(key, Frame))
+        tl.store(
+            converted.key_offsets + place * C.keys + rows, tl.where(keys < shape.keys, offsets_of(key, Frame), NEG_INF)
+        )
         key, key_size = in_steps(key, True)
     else:
         key_size = longest_row(key)

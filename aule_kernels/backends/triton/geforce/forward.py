@@ -1,6 +1,6 @@
 """The GeForce kernel: a thread block tries its walk in narrow numbers, and checks what came of it.
 
-fp32 sums then take what the walk leaves out. If the check failed, they take every tile, so an input that
+fp32 sums then take any tiles that are left. If the check failed, they take every tile, so an input that
 narrow numbers cannot hold costs time, and is still right.
 """
 
@@ -48,14 +48,15 @@ def attention(
     block = make_block(inputs, layouts, sequence, head, shape.group, index * C.rows, 0, scoring)
     walk = find_walk(block, aids.lists, layouts.lists, entry, head, rule, C)
 
-    softmax, safe = empty_softmax(C.rows, C.width, C.width_tail), walk.start >= walk.stop
-    if walk.start < walk.stop:
+    steps, left = walk.stop - walk.start + walk.rest * C.takes_rest, walk.rest * (not C.takes_rest)
+    softmax, safe = empty_softmax(C.rows, C.width, C.width_tail), steps <= 0
+    if steps > 0:
         own, Frame = 0, 0
         if C.converted:
             own, Frame = of_head(converted, key_head - first_head, shape.keys, C), Frames + key_head * FRAME_FLOATS
-        softmax, safe = _handed_over(ATTEMPT(block, walk, own, Frame, rule, C), walk.rest > 0, block, Frame, rule, C)
+        softmax, safe = _handed_over(ATTEMPT(block, walk, own, Frame, rule, C), left > 0, block, Frame, rule, C)
 
-    if (walk.rest > 0) | (safe == 0):
+    if (left > 0) | (safe == 0):
         # The queries are loaded anew, so that they hold no registers above.
         scorer = Scorer(load_query(block, C), block.key_rows, rule.scale, 0, 0)
         softmax = attend_to_rest(softmax, scorer, block, walk, aids.key_bias, key_head, rule, safe == 0, C)

@@ -60,7 +60,7 @@ def _step(
         rescale = tl.exp2(span.row_max - row_max)[:, None]
         weights = exp2_fp16(scores - (row_max + start).to(tl.float16)[:, None], C)
     else:
-        scores = wide_scores(scorer, block, tile, rule, OFFSETS, C.walk_masked, C)
+        scores = wide_scores(scorer, block, tile, rule, OFFSETS, C.walk_masked, False, C)
         row_max = tl.maximum(span.row_max, tl.ceil(tile_max(scores)) - HEADROOM)
         rescale = tl.exp2(span.row_max - row_max)[:, None]
         weights = weights_of(scores, row_max).to(tl.float16)

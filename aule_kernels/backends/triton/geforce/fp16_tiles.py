@@ -27,10 +27,10 @@ def attempt(block, walk, converted, Frame, rule, C: tl.constexpr):
     scorer = Scorer(in_registers(load_query(block, C), C), block.key_rows, scales, 0, 0)
     out, row_sum = zero_parts(C.rows, C.width, C.width_tail, tl.float32), tl.zeros([C.rows], tl.float32)
     # The first tile's maximum stands for the row's. It ignores the mask, which may hide a row's part of that tile.
-    row_max = tile_max(wide_scores(scorer, block, tile_at(walk, walk.start, C), rule, False, False, C))
+    row_max = tile_max(wide_scores(scorer, block, tile_at(walk, walk.start, C), rule, False, False, False, C))
     for step in range(walk.start, walk.stop):
         tile = tile_at(walk, step, C)
-        weights = weights_of(wide_scores(scorer, block, tile, rule, False, C.walk_masked, C), row_max)
+        weights = weights_of(wide_scores(scorer, block, tile, rule, False, C.walk_masked, False, C), row_max)
         tile_sum = tl.sum(weights, 1)
         factor = tl.maximum(tile_sum, LEAST_TILE_SUM)[:, None] * (1 / TILE_SUM)
         root = tl.rsqrt(factor)  # one instruction, where a division takes six

@@ -7,6 +7,7 @@ fp32 has the range for the factor, so nothing is ever rescaled, and a tile of sm
 # mypy: disable-error-code="assignment, no-untyped-def", no-check-untyped-defs
 
 import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,7 +18,7 @@ from aule_kernels.backends.triton.blocks.parts import zero_parts
 from aule_kernels.backends.triton.blocks.scorers import tile_max, weights_of, wide_scores
 from aule_kernels.backends.triton.blocks.softmax import LARGEST_FIXED_MAX, Softmax, finite
 from aule_kernels.backends.triton.blocks.tiles import Matrix, load_tile
-from aule_kernels.backends.triton.blocks.walks import tile_at
+from aule_kernels.backends.triton.blocks.walks import tile_among_all, tile_at
 from aule_kernels.backends.triton.geforce.attempt import Attempt, int8_scorer, stayed_in_range
 
 LOG2_TOP_WEIGHT = tl.constexpr(math.log2(126))  # one short of the limit, for the rounding in `weights_of`
@@ -34,6 +35,12 @@ ROUND_AND_SUM = tl.constexpr("""{
     cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, c;
     dp4a.s32.s32 $1, $0, 0x01010101, 0;
 }""")
+
+
+class Sums(NamedTuple):
+    out: Any  # in parts
+    biases: Any  # what the tiles' biases have added to each row of `out`
+    row_sums: Any
 
 
 @triton.jit
@@ -60,44 +67,56 @@ def _rounded(weights, C: tl.constexpr):
 
 
 @triton.jit
-def _attend(block, walk, converted, Frame, rule, OFFSETS: tl.constexpr, C: tl.constexpr):
-    scorer, safe = int8_scorer(block, converted, Frame, C)
+def _step(sums, scores, row_max, converted, tile, MASKED: tl.constexpr, C: tl.constexpr):
     BIAS: tl.constexpr = BIAS_PER_KEY * C.keys
-    out, biases = zero_parts(C.rows, C.width, C.width_tail, tl.float32), tl.zeros([C.rows, 1], tl.float32)
+    own_max = tile_max(scores) - LOG2_TOP_WEIGHT
+    factor = tl.exp2(own_max - row_max)[:, None]
+    weights, tile_sums = _rounded(weights_of(scores, finite(own_max) if MASKED else own_max), C)
+    row_sums = tl.fma(tile_sums.to(tl.float32), factor, sums.row_sums)
+
+    factor, out = factor * (tl.load(converted.value_sizes + tile) * FACTOR_SHIFT), ()
+    biases = tl.fma(factor, tl.full([], BIAS, tl.int32).to(tl.float32, bitcast=True), sums.biases)
     columns = Matrix(converted.value_tiles, C.keys, 1, 0)
-    row_sums = tl.zeros([C.rows, 8 if C.ptx else 1], tl.float32)
-    # The first tile's maximum stands for the row's. It ignores the mask, which may hide a row's part of that tile.
-    row_max = tile_max(wide_scores(scorer, block, tile_at(walk, walk.start, C), rule, OFFSETS, False, C))
-    for step in tl.range(walk.start, walk.stop, num_stages=2 if OFFSETS else None):
-        tile = tile_at(walk, step, C)
-        scores = wide_scores(scorer, block, tile, rule, OFFSETS, C.walk_masked, C)
-        own_max = tile_max(scores) - LOG2_TOP_WEIGHT
-        factor = tl.exp2(own_max - row_max)[:, None]
-        weights, tile_sums = _rounded(weights_of(scores, finite(own_max) if C.walk_masked else own_max), C)
-        row_sums = tl.fma(tile_sums.to(tl.float32), factor, row_sums)
+    for i in tl.static_range(len(sums.out)):
+        value = load_tile(
+            columns, tile * C.value_pitch + i * C.width, 0, sums.out[i].shape[1], C.keys, C.keys, False, C
+        )
+        biased = tl.dot(weights, value.T, tl.full(sums.out[i].shape, BIAS, tl.int32), out_dtype=tl.int32)
+        out = out + (tl.fma(biased.to(tl.float32, bitcast=True), factor, sums.out[i]),)
+    return Sums(out, biases, row_sums)
 
-        factor, sums = factor * (tl.load(converted.value_sizes + tile) * FACTOR_SHIFT), ()
-        biases = tl.fma(factor, tl.full([], BIAS, tl.int32).to(tl.float32, bitcast=True), biases)
-        for i in tl.static_range(len(out)):
-            value = load_tile(columns, tile * C.value_pitch + i * C.width, 0, out[i].shape[1], C.keys, C.keys, False, C)
-            biased = tl.dot(weights, value.T, tl.full(out[i].shape, BIAS, tl.int32), out_dtype=tl.int32)
-            sums = sums + (tl.fma(biased.to(tl.float32, bitcast=True), factor, out[i]),)
-        out = sums
 
-    unbiased = ()
-    for i in tl.static_range(len(out)):
-        unbiased = unbiased + ((out[i] - biases) * REMAINING_SHIFT,)
-    return Softmax(unbiased, tl.sum(row_sums, 1), row_max), safe
+@triton.jit
+def _in_given_units(sums, row_max, Frame):
+    row_sum, out = tl.sum(sums.row_sums, 1), ()
+    for i in tl.static_range(len(sums.out)):
+        part = (sums.out[i] - sums.biases) * REMAINING_SHIFT * load_vector(Frame + VALUE + UNIT, sums.out, i)
+        out = out + (tl.fma(row_sum[:, None], load_vector(Frame + VALUE + CENTRE, sums.out, i), part),)
+    return Softmax(out, row_sum, row_max)
 
 
 @triton.jit
 def attempt(block, walk, converted, Frame, rule, C: tl.constexpr):
-    if has_offsets(Frame):
-        softmax, safe = _attend(block, walk, converted, Frame, rule, True, C)
-    else:
-        softmax, safe = _attend(block, walk, converted, Frame, rule, False, C)
-    safe, out = safe & stayed_in_range(softmax, block, LARGEST_FIXED_MAX - 1, C), ()
-    for i in tl.static_range(len(softmax.out)):
-        part = softmax.out[i] * load_vector(Frame + VALUE + UNIT, softmax.out, i)
-        out = out + (tl.fma(softmax.row_sum[:, None], load_vector(Frame + VALUE + CENTRE, softmax.out, i), part),)
-    return Attempt(Softmax(out, softmax.row_sum, softmax.row_max), safe, True)
+    """A lean loop takes the walk. A general one takes the rest, and the walk too in a head whose keys have offsets."""
+    rest, lean_stop = walk.rest * C.takes_rest, tl.where(has_offsets(Frame), walk.start, walk.stop)
+    scorer, safe = int8_scorer(block, converted, Frame, C)
+    # The first tile's maximum stands for the row's. It ignores the mask, which may hide a row's part of that tile.
+    first = tile_among_all(walk, block, 0, rest * (walk.start >= walk.stop), rule, C)
+    row_max = tile_max(wide_scores(scorer, block, first, rule, True, False, False, C))
+    sums = Sums(
+        zero_parts(C.rows, C.width, C.width_tail, tl.float32),
+        tl.zeros([C.rows, 1], tl.float32),
+        tl.zeros([C.rows, 8 if C.ptx else 1], tl.float32),
+    )
+    for step in range(walk.start, lean_stop):
+        tile = tile_at(walk, step, C)
+        scores = wide_scores(scorer, block, tile, rule, False, C.walk_masked, False, C)
+        sums = _step(sums, scores, row_max, converted, tile, C.walk_masked, C)
+    if rest + walk.stop - lean_stop > 0:
+        again, _ = int8_scorer(block, converted, Frame, C)  # or its copy in shared memory would take room above
+        for index in tl.range(rest + walk.stop - lean_stop, num_stages=2):
+            tile = tile_among_all(walk, block, index, rest, rule, C)
+            scores = wide_scores(again, block, tile, rule, True, C.masked and C.takes_rest, C.takes_rest, C)
+            sums = _step(sums, scores, row_max, converted, tile, True, C)
+    softmax = _in_given_units(sums, row_max, Frame)
+    return Attempt(softmax, safe & stayed_in_range(softmax, block, LARGEST_FIXED_MAX - 1, C), True)

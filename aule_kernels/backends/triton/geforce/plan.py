@@ -27,12 +27,13 @@ COPIES_SHARE, LARGE_OUTPUT = 0.45, 256 * 2**20
 class Accumulator(NamedTuple):
     attempt: Any
     values: torch.dtype | None  # what the pass converts them to, if there is a pass
+    takes_rest: bool = False  # apart from a sparse call's summaries
 
 
 ACCUMULATORS = {
     "fp16 tiles": Accumulator(fp16_tiles.attempt, None),
     "fp16 spans": Accumulator(fp16_spans.attempt, torch.float16),
-    "int8 tiles": Accumulator(int8_tiles.attempt, torch.int8),
+    "int8 tiles": Accumulator(int8_tiles.attempt, torch.int8, takes_rest=True),
 }
 
 
@@ -68,6 +69,7 @@ class Plan(NamedTuple):
             converted=values is not None,
             int8_scores=self.int8_scores,
             int8_values=values == torch.int8,
+            takes_rest=self.accumulator.takes_rest and not self.mode.listed,
             ptx=not (self.card.is_amd or self.card.is_interpreter),
         )
         converted = Converted(*map(Pointer, self.dtypes)) if values else None
@@ -75,7 +77,7 @@ class Plan(NamedTuple):
 
     def lengths(self) -> Converted:
         """For one key head."""
-        config, tiles = self.arguments()["C"].value, self.problem.keys // self.tile.keys
+        config, tiles = self.arguments()["C"].value, triton.cdiv(self.problem.keys, self.tile.keys)
         keys = tiles * config.keys
         return Converted(keys * config.key_pitch, keys * config.value_pitch, keys * self.int8_scores, tiles, tiles)
 
@@ -87,7 +89,7 @@ class Plan(NamedTuple):
         output = math.prod(problem.out_shape) * problem.dtype.itemsize
         room = output * COPIES_SHARE if output >= LARGE_OUTPUT else LARGE_OUTPUT
         each = sum(length * dtype.itemsize for length, dtype in zip(self.lengths(), self.dtypes, strict=True))
-        size = math.ceil(heads / math.ceil(heads / max(room // max(each, 1), 1)))
+        size = math.ceil(heads / math.ceil(heads / max(room // each, 1)))
         return [range(first, min(first + size, heads)) for first in range(0, heads, size)]
 
     def programs(self, heads: range) -> tuple[Program, Program | None]:
@@ -102,7 +104,7 @@ class Plan(NamedTuple):
         arguments = {name: common[name] for name in convert.convert.arg_names if name in common}
         arguments |= {"Seen": self.framing.seen_argument, "scale": problem.scale * math.log2(math.e)}
         return main, Program(
-            convert.convert, len(heads) * (problem.keys // self.tile.keys), arguments, {"num_warps": 4}
+            convert.convert, len(heads) * triton.cdiv(problem.keys, self.tile.keys), arguments, {"num_warps": 4}
         )
 
 
@@ -137,8 +139,7 @@ def prepare(problem: Problem, card: Card, mode: Mode, tile: Tile, int8_scores: b
         )
         converted = Converted(*[new() for new in new_buffers])
         for attend, rewrite in turns:
-            if problem.keys >= tile.keys:
-                rewrite(inputs=tensors, Seen=seen, Frames=frames, converted=converted)
+            rewrite(inputs=tensors, Seen=seen, Frames=frames, converted=converted)
             attend(inputs=tensors, Frames=frames, converted=converted, aids=aids, Out=out)
         return out, None
 
