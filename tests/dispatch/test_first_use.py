@@ -94,7 +94,7 @@ def test_right_approximations_pass(target, asked):
     settings = aule.Settings(**asked)
     problem = describe(target.moved(inputs(torch.float16, 4096, 4096)), Options(), False)
     probe = probe_for(target.kernel, problem, settings)
-    assert (probe.int8, probe.sparse) == (True, "sparsity" in asked)
+    assert (probe.int8, probe.sparse) == (target is PORTABLE or "sparsity" not in asked, "sparsity" in asked)
     assert check.errors(target.kernel, probe, problem.device, settings)["output"] < 0.4
 
 

@@ -72,8 +72,8 @@ def int8_tiles(problem: Problem, card: Card, wide: bool) -> list[Tile]:
     """Of 64 keys at most: a tile shares its scales, and with 128 the error on real heads passes 0.01."""
     if card.is_amd:
         return [Tile(128, 32, 8, 1), *[Tile(128, 64, 8, 1), Tile(64, 32, 4, 1)] * wide]
-    registers = FOUR_BLOCKS if _width(problem) <= 64 else THREE_BLOCKS if _width(problem) <= 96 else ALL_REGISTERS
-    first = [Tile(64, 64, 4, 4 if registers == ALL_REGISTERS else 3, registers), Tile(128, 64, 4, 3, ALL_REGISTERS)]
+    registers = THREE_BLOCKS if _width(problem) <= 96 else ALL_REGISTERS
+    first = [Tile(64, 64, 4, 3, registers), Tile(128, 64, 4, 3, ALL_REGISTERS)]
     return (
         list(dict.fromkeys(tile._replace(query_in_registers=False) for tile in _search(first, (64,))))
         if wide

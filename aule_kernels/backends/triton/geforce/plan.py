@@ -22,6 +22,7 @@ from aule_kernels.core.problem import Problem, Tensors
 
 # The converted copies take at most this share of a large output. Beside a smaller one, they may take this many bytes.
 COPIES_SHARE, LARGE_OUTPUT = 0.45, 256 * 2**20
+WARP_LOAD_BYTES = 32 * 16
 
 
 class Accumulator(NamedTuple):
@@ -51,19 +52,15 @@ class Plan(NamedTuple):
 
     @property
     def dtypes(self) -> Converted:
-        return Converted(
-            torch.int8 if self.int8_scores else torch.float16, self.accumulator.values, *[torch.float32] * 3
-        )
+        keys = torch.int8 if self.int8_scores else torch.float16
+        return Converted(keys, self.accumulator.values, *[torch.float32] * 3)
 
     def arguments(self) -> dict[str, Any]:
-        common, values = (
-            portable.forward_arguments(self.problem, self.card, self.tile, self.mode),
-            self.accumulator.values,
-        )
-        # Its own loop has first call on shared memory.
-        shared = dataclasses.replace(
-            common["C"].value, scaled_keys=self.tile.keys, fp32_stages=1, sweep_bytes=self.tile.warps * 32 * 16
-        )
+        tile, values = self.tile, self.accumulator.values
+        common = portable.forward_arguments(self.problem, self.card, tile, self.mode)
+        # Its own loop has first call on shared memory, and is short of registers.
+        own = {"scaled_keys": tile.keys, "fp32_stages": 1, "sweep_bytes": tile.warps * WARP_LOAD_BYTES}
+        shared = dataclasses.replace(common["C"].value, **own)
         config = Config(
             **vars(portable.with_parts(shared, self.int8_scores)),
             converted=values is not None,
@@ -96,16 +93,14 @@ class Plan(NamedTuple):
         """The kernel, and the pass before it."""
         problem, common = self.problem, self.arguments() | {"first_head": heads.start}
         blocks = len(heads) * problem.group * triton.cdiv(problem.queries, self.tile.rows)
-        main = Program(
-            forward.attention, blocks, common | {"ATTEMPT": Constant(self.accumulator.attempt)}, self.tile.options
-        )
+        attempt = {"ATTEMPT": Constant(self.accumulator.attempt)}
+        main = Program(forward.attention, blocks, common | attempt, self.tile.options)
         if self.accumulator.values is None:
             return main, None
         arguments = {name: common[name] for name in convert.convert.arg_names if name in common}
         arguments |= {"Seen": self.framing.seen_argument, "scale": problem.scale * math.log2(math.e)}
-        return main, Program(
-            convert.convert, len(heads) * triton.cdiv(problem.keys, self.tile.keys), arguments, {"num_warps": 4}
-        )
+        tiles = len(heads) * triton.cdiv(problem.keys, self.tile.keys)
+        return main, Program(convert.convert, tiles, arguments, {"num_warps": 4})
 
 
 def programs(
@@ -134,9 +129,8 @@ def prepare(problem: Problem, card: Card, mode: Mode, tile: Tile, int8_scores: b
 
     def converting(tensors: Tensors, aids: Aids = NO_AIDS) -> Result:
         out, frames, seen = new_output(), new_frames(), framing.seen(tensors, aids)
-        find_frames(
-            Query=tensors.query if int8_scores else None, Key=tensors.key, Value=tensors.value, Seen=seen, Frames=frames
-        )
+        query = tensors.query if int8_scores else None
+        find_frames(Query=query, Key=tensors.key, Value=tensors.value, Seen=seen, Frames=frames)
         converted = Converted(*[new() for new in new_buffers])
         for attend, rewrite in turns:
             rewrite(inputs=tensors, Seen=seen, Frames=frames, converted=converted)
