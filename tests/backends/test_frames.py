@@ -28,7 +28,7 @@ from aule_kernels.core.problem import Options, describe
 
 SHADER = Target("vulkan", shaders.INT8, DEVICE)
 INT8_TARGETS = [*(each for each in (HOPPER, PORTABLE) if each in TARGETS), *GEFORCE_INT8, SHADER]
-every_int8_kernel = pytest.mark.parametrize("target", map(target_param, INT8_TARGETS))
+every_int8_kernel = pytest.mark.parametrize("target", [target_param(each) for each in INT8_TARGETS])
 
 
 @pytest.fixture(autouse=True)

@@ -69,7 +69,7 @@ def test_a_wrong_pace(played, typed, words, on_an_h100, monkeypatch):
         cards.card_of.__wrapped__(torch.device("cuda"))
 
 
-@pytest.mark.parametrize(("sums", "cycles"), cards.GEFORCE_CYCLES.items())
+@pytest.mark.parametrize(("sums", "cycles"), list(cards.GEFORCE_CYCLES.items()))
 def test_idle_instructions_make_up_a_geforces_cycles_and_assemble(sums, cycles):
     ptx = stand_in.timer_ptx(sums)
     paced = stand_in.paced(ptx, PACED.pace)

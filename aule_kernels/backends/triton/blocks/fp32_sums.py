@@ -25,7 +25,7 @@ from aule_kernels.backends.triton.blocks.walks import find_tiles, tile_at
 @triton.jit
 def _step(softmax, scorer, block, tile, scoring, rule, MASKED: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
     products, _, scale = score(scorer, block, tile, EDGE, False, C)
-    if C.int8:
+    if scorer.key_offsets is not None:
         products, scale = tl.fma(products, scale, load_offsets(scorer, tile, C)), 1.0
     rows, keys = rows_of(block, C)[:, None], tile * C.keys + tl.arange(0, C.keys)[None, :]
     scores = to_scores(products, scale, rows, keys, scoring, rule, MASKED, EDGE, C)

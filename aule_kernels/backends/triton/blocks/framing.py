@@ -73,7 +73,7 @@ def _evened(sizes, fewness, DIM: tl.constexpr):
 @triton.jit
 def _sample(Tokens, layout, entry, heads, places, length, DIM: tl.constexpr, CENTRED: tl.constexpr = True):
     columns = tl.arange(0, CHANNELS)[None, :]
-    Rows = Tokens + entry * layout.batch + heads * layout.head + places * layout.row
+    Rows = Tokens + entry * layout.batch + heads * layout.head + places.to(tl.int64) * layout.row
     tokens = tl.load(Rows[:, None] + columns * layout.column, (places >= 0)[:, None] & (columns < DIM), 0.0)
     peaks = largest(tokens.to(tl.float32), 1)
     finite = (places >= 0) & (peaks < -NEG_INF)
@@ -109,10 +109,10 @@ def find_frames(
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, INT8_VALUES: tl.constexpr,
 ):  # fmt: skip
     """Without `Query`, the keys are only centred. Values for fp16 get a power of two, so that none is rounded."""
-    entry, head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
-    Frame = Frames + tl.program_id(0).to(tl.int64) * FRAME_FLOATS
+    key_head = tl.program_id(0).to(tl.int64)
+    entry, head, Frame = key_head // kv_heads, key_head % kv_heads, Frames + key_head * FRAME_FLOATS
     if Seen is not None:
-        Seen += tl.program_id(0).to(tl.int64) * keys
+        Seen += key_head * keys
     places = _places(keys, Seen)
     key = _sample(Key, key_layout, entry, head, places, keys, DIM)
     if Query is None:

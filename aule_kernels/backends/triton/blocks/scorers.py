@@ -22,7 +22,7 @@ class Scorer(NamedTuple):
     key_rows: Matrix
     scale: Any  # one for each row, or one for all
     key_scales: Any  # in int8, one for each `scaled_keys` keys
-    key_offsets: Any  # in int8, what centring the queries took from each key's scores
+    key_offsets: Any  # what centring the queries took from each key's scores, or None
 
 
 class Scores(NamedTuple):

@@ -58,6 +58,6 @@ def attention(
 
     if (left > 0) | (safe == 0):
         # The queries are loaded anew, so that they hold no registers above.
-        scorer = Scorer(load_query(block, C), block.key_rows, rule.scale, 0, 0)
+        scorer = Scorer(load_query(block, C), block.key_rows, rule.scale, 0, None)
         softmax = attend_to_rest(softmax, scorer, block, walk, aids.key_bias, key_head, rule, safe == 0, C)
     store_output(per_query(Out, layouts.out, sequence, head), softmax, block, aids, flat_head.to(tl.int64), C)

@@ -126,12 +126,12 @@ def attempt(block, walk, converted, Frame, rule, C: tl.constexpr):
         bound = (longest_row(query) + LEAST_LENGTH) * (largest_size(converted.key_sizes, block, C) + LEAST_LENGTH)
         safe, centred = True, bound <= LARGEST_FP16_SCORE
         if centred:
-            halved = Scorer(in_registers(_to_fp16(query), C), converted_keys(converted, block, C), scales, 0, 0)
+            halved = Scorer(in_registers(_to_fp16(query), C), converted_keys(converted, block, C), scales, 0, None)
             softmax = _attend(halved, block, converted, walk, rule, True, False, C)
             max_limit = LARGEST_FP16_SCORE  # only a mask's bias can pass it
         else:
             # Loaded anew, or its copy in shared memory would take room in the other branch too.
-            given = Scorer(in_registers(load_query(block, C), C), block.key_rows, scales, 0, 0)
+            given = Scorer(in_registers(load_query(block, C), C), block.key_rows, scales, 0, None)
             softmax = _attend(given, block, converted, walk, rule, False, False, C)
     safe &= stayed_in_range(softmax, block, max_limit, C)
     safe &= _lost_little(softmax, block, largest_size(converted.value_sizes, block, C) + 1, C)

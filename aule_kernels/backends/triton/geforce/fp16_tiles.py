@@ -24,7 +24,7 @@ LEAST_TILE_SUM = tl.constexpr(2.0**-120)
 @triton.jit
 def attempt(block, walk, converted, Frame, rule, C: tl.constexpr):
     scales = tl.full([C.rows], LOG2_E, tl.float32) * rule.scale
-    scorer = Scorer(in_registers(load_query(block, C), C), block.key_rows, scales, 0, 0)
+    scorer = Scorer(in_registers(load_query(block, C), C), block.key_rows, scales, 0, None)
     out, row_sum = zero_parts(C.rows, C.width, C.width_tail, tl.float32), tl.zeros([C.rows], tl.float32)
     # The first tile's maximum stands for the row's. It ignores the mask, which may hide a row's part of that tile.
     row_max = tile_max(wide_scores(scorer, block, tile_at(walk, walk.start, C), rule, False, False, False, C))

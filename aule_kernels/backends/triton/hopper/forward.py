@@ -32,6 +32,7 @@ from aule_kernels.backends.triton.hopper.scores import (
     masked,
     multiply,
     score_scale,
+    with_offsets,
 )
 from aule_kernels.backends.triton.hopper.softmax import (
     LARGEST_SUM,
@@ -133,11 +134,12 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
         scale = score_scale(block, key_scale, C)
 
     products = as_floats(warpgroup_mma_wait(1 if C.overlapped else 0, deps=[products]))
+    products, product_scale = with_offsets(products, scale, block, step, shape, C)
     row_max, row_sums = state.row_max, state.row_sums
     if ONLINE:
-        weights, row_max, rescale = online_weights(masked(products * scale, block, edge, shape, C), row_max)
+        weights, row_max, rescale = online_weights(masked(products * product_scale, block, edge, shape, C), row_max)
     else:
-        weights = fixed_max_weights(products, scale, row_max, edge if EDGE else None)
+        weights = fixed_max_weights(products, product_scale, row_max, edge if EDGE else None)
     sums, packed = lane_sums(weights), pack(weights, value.dtype)
     if not ONLINE:
         overflowed = any_above(sums, weight_limit(value.dtype, C.trains), ME)
@@ -153,7 +155,8 @@ def _step(state, rings, query, block, step, shape, EDGE: gl.constexpr, ME: gl.co
         if value.dtype == gl.float16 or C.trains:
             redo = any_above(sums + per_row(too_coarse(row_max), sums), LARGEST_SUM, ME)
         if redo:
-            scores = as_floats(multiply(query, key, C, False)) * scale
+            again, _ = with_offsets(as_floats(multiply(query, key, C, False)), scale, block, step, shape, C)
+            scores = again * product_scale
             if EDGE:
                 scores = masked(scores, block, find_edge(block, step, shape, C), shape, C)
             weights, row_max, rescale = online_weights(scores, row_max)
@@ -195,7 +198,8 @@ def _consumer(rings, outputs, Mask, aids, layouts, shape, schedule, scale, ME: g
             release(rings.query, advance(rings.query.tiles, query_at, (C.query_stages - 1) * C.consumers), index > 0)
         products = as_floats(warpgroup_mma_wait(0, deps=[products]))
         release(rings.key, key_at)
-        scores = masked(products * score_scale(block, first_key_scale, C), block, first_edge, shape, C)
+        products, first_scale = with_offsets(products, score_scale(block, first_key_scale, C), block, 0, shape, C)
+        scores = masked(products * first_scale, block, first_edge, shape, C)
         no_max = gl.full([ROWS], LOWEST_MAX if C.sparse else NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout))
         weights, first_max, _ = online_weights(scores, no_max)
 
@@ -208,7 +212,7 @@ def _consumer(rings, outputs, Mask, aids, layouts, shape, schedule, scale, ME: g
             value_at=value_at,
             key_scale=second_key_scale,
         )
-        if C.causal or C.masked or C.int8:
+        if C.causal or C.masked:
             for step in range(1, block.order.edges):
                 state = _step(state, rings, query, block, step, shape, True, ME, C)
         for step in range(block.order.edges, block.order.steps):

@@ -32,6 +32,7 @@ class Block(NamedTuple):
     scale: Any  # in int8, one for each row
     key_scales: Any
     key_offsets: Any
+    has_offsets: Any
     mask: Any
     mask_row_stride: Any
     key_bias: Any
@@ -49,6 +50,16 @@ def multiply(query, key, C: gl.constexpr, ASYNC: gl.constexpr):
 @gluon.jit
 def as_floats(products):
     return gl.convert_layout(products.to(gl.float32), product_layout(products.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def with_offsets(products, scale, block, step, shape, C: gl.constexpr):
+    """The products and their scale, or in a head whose keys have offsets, the scores and 1."""
+    if C.int8 and block.has_offsets:
+        keys = gl.arange(0, C.keys, gl.SliceLayout(0, products.type.layout))
+        offsets = gl.load(block.key_offsets + tile_at(block.order, step, shape, C) * C.keys + keys)
+        products, scale = gl.fma(products, scale, offsets[None, :]), gl.full_like(scale, 1.0)
+    return products, scale
 
 
 @gluon.jit
@@ -95,8 +106,6 @@ def _hide(scores, block, first_key, shape, C: gl.constexpr):
     rows = block.first_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
     keys = gl.arange(0, C.keys, gl.SliceLayout(0, layout))[None, :]
     visible = keys < shape.keys - first_key
-    if C.int8:
-        scores += gl.load(block.key_offsets + first_key + keys)
     if C.masked:
         entries = block.mask + first_key
         if C.mask_rows:
@@ -123,7 +132,7 @@ def masked(scores, block, edge, shape, C: gl.constexpr):
 def find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.constexpr):
     order = order_tiles(job, aids.lists, layouts.lists, shape, C)
     first_row = job.block * C.rows + ME * ROWS
-    mask, mask_row_stride, key_scales, key_offsets, key_bias = 0, 0, 0, 0, 0
+    mask, mask_row_stride, key_scales, key_offsets, has_offsets, key_bias = 0, 0, 0, 0, 0, 0
     if C.masked:
         mask, mask_row_stride = Mask + (job.batch * layouts.mask.batch + job.head * layouts.mask.head), layouts.mask.row
         if C.sparse:
@@ -142,7 +151,5 @@ def find_block(job, Mask, aids, layouts, shape, scale, ME: gl.constexpr, C: gl.c
             aids.key_scales + key_head * shape.tiles,
             aids.key_offsets + key_head * shape.tiles * C.keys,
         )
-        # Only an edge adds the offsets, so in a head that has them, every tile is one.
-        edges = gl.where(gl.load(aids.frames + key_head * FRAME_FLOATS + HAS_OFFSETS) != 0, order.steps, order.edges)
-        order = TileOrder(order.steps, edges, order.stop, order.entries, order.mixed)
-    return Block(first_row, order, scale, key_scales, key_offsets, mask, mask_row_stride, key_bias)
+        has_offsets = gl.load(aids.frames + key_head * FRAME_FLOATS + HAS_OFFSETS) != 0
+    return Block(first_row, order, scale, key_scales, key_offsets, has_offsets, mask, mask_row_stride, key_bias)

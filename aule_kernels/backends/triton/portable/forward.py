@@ -21,6 +21,16 @@ from aule_kernels.backends.triton.blocks.walks import find_walk
 
 
 @triton.jit
+def _attend(block, walk, scale, KeyScales, KeyOffsets, KeyBias, key_head, rule, C: tl.constexpr):
+    scorer = Scorer(in_registers(load_query(block, C), C), block.key_rows, scale, KeyScales, KeyOffsets)
+    softmax, start = empty_softmax(C.rows, C.width, C.width_tail), walk.start
+    if (C.fixed_max and KeyOffsets is None) and start < walk.stop:
+        softmax, start = try_fixed_max(scorer, block, walk, C)
+    softmax = attend_online(softmax, scorer, block, walk, start, rule, C)
+    return attend_to_rest(softmax, scorer, block, walk, KeyBias, key_head, rule, None, C)
+
+
+@triton.jit
 def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     SLICES: tl.constexpr = 1 if C.width_tail else (C.value_dim + C.width - 1) // C.width
     entry, head, index = find_block(inputs.query_starts, shape.queries, shape.heads * SLICES, shape.sequences, C.rows)
@@ -34,22 +44,19 @@ def attention(inputs, aids, Out, Lse, layouts, shape, rule, C: tl.constexpr):
     block = make_block(inputs, layouts, sequence, head, shape.group, index * C.rows, first_column, scoring)
     flat_head, rows = tl.cast(sequence.batch * shape.heads + head, tl.int64), rows_of(block, C)
 
-    scale, key_scales, key_offsets, may_fix_max = rule.scale, 0, 0, True
-    if C.int8:
-        key_head, key_blocks = flat_head // shape.group, tl.cdiv(shape.keys, C.scaled_keys)
-        scale *= tl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)[:, None]
-        key_scales = aids.key_scales + key_head * key_blocks
-        key_offsets = aids.key_offsets + key_head * key_blocks * C.scaled_keys
-        may_fix_max = has_offsets(aids.frames + key_head * FRAME_FLOATS) == 0  # only the online loop adds them
-    scorer = Scorer(in_registers(load_query(block, C), C), block.key_rows, scale, key_scales, key_offsets)
-
     out_rows = per_query(Out, layouts.out, sequence, head)
-    walk = find_walk(block, aids.lists, layouts.lists, entry, head, rule, C)
-    softmax, start = empty_softmax(C.rows, C.width, C.width_tail), walk.start
-    if C.fixed_max and (may_fix_max & (start < walk.stop)):
-        softmax, start = try_fixed_max(scorer, block, walk, C)
-    softmax = attend_online(softmax, scorer, block, walk, start, rule, C)
-    softmax = attend_to_rest(softmax, scorer, block, walk, aids.key_bias, flat_head // shape.group, rule, None, C)
+    walk, key_head = find_walk(block, aids.lists, layouts.lists, entry, head, rule, C), flat_head // shape.group
+    if C.int8:
+        key_blocks = tl.cdiv(shape.keys, C.scaled_keys)
+        scale = rule.scale * tl.load(aids.query_scales + flat_head * shape.queries + rows, rows < shape.queries, 0.0)
+        KeyScales = aids.key_scales + key_head * key_blocks
+        if has_offsets(aids.frames + key_head * FRAME_FLOATS):  # apart, or they would cost the other heads registers
+            KeyOffsets = aids.key_offsets + key_head * key_blocks * C.scaled_keys
+            softmax = _attend(block, walk, scale[:, None], KeyScales, KeyOffsets, aids.key_bias, key_head, rule, C)
+        else:
+            softmax = _attend(block, walk, scale[:, None], KeyScales, None, aids.key_bias, key_head, rule, C)
+    else:
+        softmax = _attend(block, walk, rule.scale, 0, None, aids.key_bias, key_head, rule, C)
 
     store_output(out_rows, softmax, block, aids, flat_head, C)
     if Lse is not None:
