@@ -114,7 +114,7 @@ def attempt(block, walk, converted, Frame, rule, C: tl.constexpr):
         sums = _step(sums, scores, row_max, converted, tile, C.walk_masked, C)
     if rest + walk.stop - lean_stop > 0:
         again, _ = int8_scorer(block, converted, Frame, C)  # or its copy in shared memory would take room above
-        for index in tl.range(rest + walk.stop - lean_stop, num_stages=2):
+        for index in tl.range(rest + walk.stop - lean_stop, num_stages=2 if C.ptx else None):
             tile = tile_among_all(walk, block, index, rest, rule, C)
             scores = wide_scores(again, block, tile, rule, True, C.masked and C.takes_rest, C.takes_rest, C)
             sums = _step(sums, scores, row_max, converted, tile, True, C)
