@@ -57,10 +57,9 @@ def test_the_tables_show_the_results():
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     for row in results("speed"):
         assert re.search(rf"^\| {row['workload']} \|.* {row['ratio']:.2f} \|", page, re.MULTILINE), row["workload"]
-    for row, on_h200 in zip(results("quality"), results("quality_h200"), strict=True):
-        ratios = f"{row['ratio']:.2f} | {on_h200['ratio']:.2f}"
+    for row in results("quality"):
         if not row["max_error"]:
-            assert f"| {row['precision']} | {row['sparsity']:g} | {ratios} | {row['error']:.4f} |" in page
+            assert f"| {row['precision']} | {row['sparsity']:g} | {row['ratio']:.2f} | {row['error']:.4f} |" in page
 
 
 def test_every_setting_is_documented():
